@@ -1,0 +1,73 @@
+// The types that every sidelong operation takes.
+//
+// The library knows no framework, allocates no device memory, never synchronises and keeps no mutable
+// global state. A bad argument throws std::invalid_argument before anything is written; a failure of the
+// CUDA runtime throws std::runtime_error. Fill structs by field name: later releases may append fields.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace sidelong {
+
+// Operations compute on the three float types. The others serve as masks or indices, or are named in errors.
+enum class DataType : std::uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kBool,
+  kFloat64,
+  kUInt8,
+  kInt32,
+  kInt64,
+  kOther,
+};
+
+enum class DeviceType : std::uint8_t { kCpu, kCuda, kOther };
+
+struct Device {
+  DeviceType type = DeviceType::kCpu;
+  int index = 0;
+  friend bool operator==(const Device&, const Device&) = default;
+};
+
+inline constexpr int kMaxRank = 8;
+
+// Memory that the caller owns. Strides count elements and may be zero in an input.
+struct TensorView {
+  void* data = nullptr;
+  DataType type = DataType::kFloat32;
+  Device device{};
+  int rank = 0;
+  std::array<std::int64_t, kMaxRank> shape{};
+  std::array<std::int64_t, kMaxRank> strides{};
+};
+
+// Calls body(0) to body(count - 1), on any threads and in any order, and returns when all have returned.
+using ParallelFor = std::function<void(int count, const std::function<void(int)>& body)>;
+
+// Where and how a call runs.
+struct Context {
+  void* stream = nullptr;      // GPU: a cudaStream_t of the tensors' device
+  int threads = 1;             // CPU: how many bodies parallel_for can run at once
+  ParallelFor parallel_for{};  // CPU: when empty, the calling thread does all the work
+  bool deterministic = false;  // gradients are bitwise equal from run to run
+  std::string_view kernel{};   // a name from available_kernels(); when empty, the fastest that fits
+};
+
+// Scratch memory on the tensors' device, with any contents and alignment. Each operation reports its size.
+using Workspace = std::span<std::byte>;
+
+// The kernel families that this build can run on a device, the fastest first.
+std::vector<std::string_view> available_kernels(Device device);
+
+// The version, the compilers and the kernel families of this build, as one line.
+std::string build_description();
+
+}  // namespace sidelong

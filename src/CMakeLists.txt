@@ -1,0 +1,66 @@
+set(common_sources
+    common/check.cpp
+    common/hardware.cpp
+    pair_attention/arguments.cpp
+    pair_attention/choose.cpp
+    pair_attention/pair_attention.cpp)
+set(cpu_sources # compiled once for each level
+    pair_attention/cpu/backward.cpp
+    pair_attention/cpu/forward.cpp)
+set(cuda_sources
+    cuda/fill.cu
+    cuda/hopper/tma.cu
+    cuda/runtime.cu
+    cuda/staging.cu
+    pair_attention/cuda/empty_rows.cu
+    pair_attention/sm90/bias.cu
+    pair_attention/sm90/passes.cu
+    pair_attention/sm90/tokens.cu)
+
+# What the library's own sources, and its tests, compile with.
+add_library(sidelong_internal INTERFACE)
+target_include_directories(sidelong_internal INTERFACE . ${CMAKE_CURRENT_BINARY_DIR} ${PROJECT_SOURCE_DIR}/include)
+
+add_library(sidelong STATIC ${common_sources})
+add_library(sidelong::sidelong ALIAS sidelong)
+target_include_directories(sidelong PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(sidelong PUBLIC cxx_std_20)
+target_link_libraries(sidelong PRIVATE $<BUILD_INTERFACE:sidelong_internal>)
+
+# Add levels in ascending order. Where two of them emit the same inline function of a shared header, the linker
+# keeps the first copy, and that must be the one that more processors run.
+function(add_cpu_level level kernel)
+  add_library(sidelong_${level} OBJECT ${cpu_sources})
+  target_link_libraries(sidelong_${level} PRIVATE sidelong_internal)
+  target_compile_definitions(sidelong_${level} PRIVATE SIDELONG_LEVEL=${level} SIDELONG_KERNEL=${kernel})
+  target_compile_options(sidelong_${level} PRIVATE -ffp-contract=fast -fno-trapping-math ${ARGN})
+  target_sources(sidelong PRIVATE $<TARGET_OBJECTS:sidelong_${level}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_level(baseline kBaseline -march=x86-64-v2)
+  add_cpu_level(avx2 kAvx2 -march=x86-64-v3)
+  add_cpu_level(avx512 kAvx512 -march=x86-64-v4)
+else()
+  add_cpu_level(baseline kBaseline)
+endif()
+
+set(gpu_description "no GPU kernels")
+if(SIDELONG_WITH_CUDA)
+  set(gpu_description "CUDA ${CMAKE_CUDA_COMPILER_VERSION} for sm_90a")
+  foreach(TYPE Half BFloat16)
+    foreach(DIM ${SIDELONG_GPU_DIMS})
+      configure_file(pair_attention/sm90/instance.cu.in pair_attention/sm90/${TYPE}_${DIM}.cu)
+      list(APPEND cuda_sources ${CMAKE_CURRENT_BINARY_DIR}/pair_attention/sm90/${TYPE}_${DIM}.cu)
+    endforeach()
+  endforeach()
+  target_sources(sidelong PRIVATE ${cuda_sources})
+  target_include_directories(sidelong SYSTEM PRIVATE ${CUTLASS_PACKAGE}/source/include)
+  target_compile_options(
+    sidelong PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+  # Linked statically, so that the library loads on a machine with no driver.
+  target_link_libraries(sidelong PRIVATE CUDA::cudart_static)
+endif()
+
+list(JOIN SIDELONG_GPU_DIMS ", " gpu_dims)
+configure_file(common/build.h.in common/build.h)

@@ -1,0 +1,137 @@
+// Small float32 matrices in scratch memory: their products, and their way in and out of tensors.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "cpu/convert.h"
+#include "cpu/simd.h"
+
+namespace sidelong::cpu::SIDELONG_LEVEL {
+
+// A matrix whose elements are read one at a time, so either axis may be the contiguous one.
+struct Scalars {
+  const float* data;
+  std::int64_t row_step;
+  std::int64_t sum_step;  // along the axis that a product sums over
+};
+
+// A matrix whose rows are read as vectors.
+struct Vectors {
+  const float* data;
+  std::int64_t sum_step;
+};
+
+// The sums of a block, the vectors of b and one broadcast element of a must all stay in registers.
+template <int Width>
+inline constexpr int kBlockRows = std::min(8, (kVectorRegisters - Width - 2) / Width);
+
+// Calls finish(row, v, vector v of that row of a b) for rows `row` to `end`, and Width vectors of b.
+template <int Width, int Rows = kBlockRows<Width>, class Finish>
+[[gnu::always_inline]] inline void multiply(Scalars a, Vectors b, int depth, int end, const Finish& finish,
+                                            int row = 0) {
+  for (; row + Rows <= end; row += Rows) {
+    Vector sums[Rows][Width] = {};
+    const float* from_a = a.data + row * a.row_step;
+    const float* from_b = b.data;
+    for (int i = 0; i < depth; ++i, from_a += a.sum_step, from_b += b.sum_step) {
+      Vector vectors[Width];
+#pragma GCC unroll 4
+      for (int v = 0; v < Width; ++v) vectors[v] = load(from_b + v * kLanes);
+#pragma GCC unroll 8
+      for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+        for (int v = 0; v < Width; ++v) sums[r][v] += from_a[r * a.row_step] * vectors[v];
+      }
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Width; ++v) finish(row + r, v, sums[r][v]);
+    }
+  }
+  if constexpr (Rows > 1) {
+    multiply<Width, static_cast<int>(std::bit_floor(Rows - 1U))>(a, b, depth, end, finish, row);
+  }
+}
+
+// c += a b, where the rows of b and c are `columns` long, a multiple of kLanes.
+[[gnu::always_inline]] inline void add_product(float* c, Scalars a, const float* b, int depth, int rows, int columns) {
+  int column = 0;
+  const auto add = [&](int row, int v, Vector sum) {
+    float* to = c + row * columns + column + v * kLanes;
+    store(to, load(to) + sum);
+  };
+  for (; column + 2 * kLanes <= columns; column += 2 * kLanes) multiply<2>(a, {b + column, columns}, depth, rows, add);
+  if (column < columns) multiply<1>(a, {b + column, columns}, depth, rows, add);
+}
+
+// Part of a tensor's last two axes, from `offset`.
+struct Window {
+  const Strided& tensor;
+  std::int64_t offset;
+  std::int64_t rows;
+  std::int64_t columns;
+};
+
+// Calls move(element of the tensor, its row, its column) over a window.
+template <class Move>
+[[gnu::always_inline]] inline void for_each_element(const Window& window, const Move& move) {
+  const std::int64_t row_stride = window.tensor.stride[3];
+  const std::int64_t column_stride = window.tensor.stride[4];
+  with_elements(window.tensor, window.offset, [=, rows = window.rows, columns = window.columns](auto* data) {
+    for (std::int64_t row = 0; row < rows; ++row, data += row_stride) {
+      if (column_stride == 1) {
+        for (std::int64_t column = 0; column < columns; ++column) move(data[column], row, column);
+      } else {
+        for (std::int64_t column = 0; column < columns; ++column) move(data[column * column_stride], row, column);
+      }
+    }
+  });
+}
+
+// Both leave the padding of each row, up to `step`, as it is.
+inline void read(const Window& from, float* to, std::int64_t step) {
+  for_each_element(
+      from, [=](auto element, std::int64_t row, std::int64_t column) { to[row * step + column] = widen(element); });
+}
+
+inline void write(const Window& to, const float* from, std::int64_t step, float factor = 1) {
+  for_each_element(to, [=](auto& element, std::int64_t row, std::int64_t column) {
+    narrow(from[row * step + column] * factor, element);
+  });
+}
+
+// Interleaves the first or the second halves of two vectors.
+template <int Half, std::size_t... Lane>
+Vector interleave(Vector a, Vector b, std::index_sequence<Lane...> /*unused*/) {
+  return __builtin_shufflevector(a, b, (Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...);
+}
+
+// `from` is [rows][columns] and `to` [columns][rows]; both sizes are multiples of kLanes.
+inline void transpose(const float* from, float* to, int rows, int columns) {
+  constexpr auto kEveryLane = std::make_index_sequence<kLanes>();
+  for (int row = 0; row < rows; row += kLanes) {
+    for (int column = 0; column < columns; column += kLanes) {
+      Vector block[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) block[i] = load(from + (row + i) * columns + column);
+#pragma GCC unroll 4
+      for (int round = 1; round < kLanes; round *= 2) {
+        Vector next[kLanes];
+#pragma GCC unroll 8
+        for (int i = 0; i < kLanes / 2; ++i) {
+          next[2 * i] = interleave<0>(block[i], block[i + kLanes / 2], kEveryLane);
+          next[2 * i + 1] = interleave<1>(block[i], block[i + kLanes / 2], kEveryLane);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) block[i] = next[i];
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(to + (column + i) * rows + row, block[i]);
+    }
+  }
+}
+
+}  // namespace sidelong::cpu::SIDELONG_LEVEL

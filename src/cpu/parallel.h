@@ -1,0 +1,32 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "sidelong/core.h"
+
+namespace sidelong::cpu {
+
+// How many workers share `tasks` tasks.
+inline int count_workers(const Context& context, std::int64_t tasks) {
+  const int threads = context.parallel_for ? context.threads : 1;
+  return static_cast<int>(std::max<std::int64_t>(1, std::min<std::int64_t>(threads, tasks)));
+}
+
+// Calls run(task, worker) for every task. Workers take tasks as they become free, and no two threads have the
+// same worker number, so it may index scratch memory.
+template <class Run>
+void for_each_task(const Context& context, std::int64_t tasks, const Run& run) {
+  std::atomic<std::int64_t> next = 0;
+  const auto work = [&](int worker) {
+    for (std::int64_t task = next++; task < tasks; task = next++) run(task, worker);
+  };
+  if (const int workers = count_workers(context, tasks); workers > 1) {
+    context.parallel_for(workers, std::cref(work));
+  } else {
+    work(0);
+  }
+}
+
+}  // namespace sidelong::cpu

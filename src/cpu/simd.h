@@ -1,0 +1,71 @@
+// Vectors of float32, as wide as the level that this file is compiled for.
+//
+// A source that includes this header is compiled once for each level, with SIDELONG_LEVEL naming the level.
+// All that it defines goes in a namespace of that name, so that the linker keeps the copies apart.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+#include "common/arithmetic.h"
+
+namespace sidelong::cpu::SIDELONG_LEVEL {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16;
+inline constexpr int kVectorRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8;
+inline constexpr int kVectorRegisters = 16;
+#else
+inline constexpr int kLanes = 4;
+inline constexpr int kVectorRegisters = 16;
+#endif
+
+using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
+using Bits = std::uint32_t __attribute__((vector_size(kLanes * sizeof(float))));
+
+inline Vector splat(float x) { return x - Vector{}; }
+
+inline Vector load(const float* from) {
+  Vector x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+inline void store(float* to, Vector x) { std::memcpy(to, &x, sizeof x); }
+
+// Returns `known` where `x` is NaN.
+inline Vector max(Vector x, Vector known) { return x > known ? x : known; }
+
+inline float sum_lanes(Vector x) {
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
+  return total;
+}
+
+// e^x for x up to 88, to about one unit in the last place. NaN stays NaN. Results below 2^-100 are zero,
+// which keeps their products clear of subnormal numbers, on which some processors are a hundred times slower.
+inline Vector exp(Vector x) {
+  constexpr float kRounder = 0x1.8p23F + 127;  // adding it leaves a biased exponent in the low bits
+  const Vector rounded = x * kLog2e + kRounder;
+  const Vector n = rounded - kRounder;
+  const Vector r = x - n * 0x1.62ep-1F - n * 0x1.0bfbe8p-15F;  // ln 2 in two parts; the first product is exact
+  // A minimax polynomial for |r| <= ln(2) / 2.
+  Vector y = r * 0.00138144672F + 0.00836878084F;
+  y = y * r + 0.0416683927F;
+  y = y * r + 0.166665196F;
+  y = y * r + 0.49999994F;
+  y = y * r + 1;
+  y = y * r + 1;
+  y *= std::bit_cast<Vector>(std::bit_cast<Bits>(rounded) << 23);
+  return x < -100 * kLn2 ? Vector{} : y;
+}
+
+inline Vector sigmoid(Vector x) {
+  const Vector small = exp(x > 0 ? -x : x);
+  return (x > 0 ? splat(1) : small) / (1 + small);
+}
+
+}  // namespace sidelong::cpu::SIDELONG_LEVEL

@@ -1,0 +1,23 @@
+// What plain C++ may ask of the GPU side. Guard each call with `if constexpr (cuda::kBuilt)`.
+#pragma once
+
+#include "common/build.h"
+#include "common/hardware.h"
+#include "common/strided.h"
+
+namespace sidelong::cuda {
+
+inline constexpr bool kBuilt = SIDELONG_WITH_CUDA;
+
+// A stream and the device that it belongs to.
+struct Queue {
+  int device = 0;
+  void* stream = nullptr;
+  int multiprocessors = 0;
+};
+
+Hardware hardware_of(int device);
+
+void fill(const Strided& tensor, float value, const Queue& queue);
+
+}  // namespace sidelong::cuda

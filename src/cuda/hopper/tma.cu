@@ -1,0 +1,48 @@
+#include "cuda/hopper/tma.cuh"
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/runtime.cuh"
+
+namespace sidelong::cuda::hopper {
+namespace {
+
+// Asked of the runtime, not linked, so that the library loads on a machine with no driver.
+auto find_encoder() {
+  constexpr int kCudaVersion = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kCudaVersion, cudaEnableDefault));
+  if (function == nullptr) check(cudaErrorInsufficientDriver);
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(const Strided& tensor, const Box& box) {
+  static const auto encode = find_encoder();
+  constexpr int kRank = Strided::kRank;
+  cuuint64_t sizes[kRank];
+  cuuint64_t strides[kRank];
+  for (int i = 0; i < kRank; ++i) {
+    const int axis = kRank - 1 - i;
+    sizes[i] = tensor.shape[axis];
+    strides[i] = tensor.shape[axis] == 1 ? 16 : tensor.stride[axis] * 2;
+  }
+  const cuuint32_t extents[kRank] = {static_cast<cuuint32_t>(box.channels), static_cast<cuuint32_t>(box.tokens), 1,
+                                     static_cast<cuuint32_t>(box.rows), 1};
+  const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
+  const CUtensorMapSwizzle swizzle = box.channels == 16   ? CU_TENSOR_MAP_SWIZZLE_32B
+                                     : box.channels == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                          : CU_TENSOR_MAP_SWIZZLE_128B;
+  CUtensorMap map;
+  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, tensor.data, sizes, strides + 1, extents,
+                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_NONE,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) {
+    throw std::runtime_error("sidelong: cuTensorMapEncodeTiled failed with code " + std::to_string(result));
+  }
+  return map;
+}
+
+}  // namespace sidelong::cuda::hopper

@@ -1,0 +1,92 @@
+// Conversions, fast exponentials and warp reductions.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "common/strided.h"
+
+#define SIDELONG_DEVICE __device__ __forceinline__
+
+namespace sidelong::cuda {
+
+using Half = __half;
+using BFloat16 = __nv_bfloat16;
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kFullWarp = 0xffffffffU;
+
+// Two floats, rounded to T, in one register.
+template <class T>
+SIDELONG_DEVICE std::uint32_t pack(float low, float high) {
+  std::uint32_t both;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  }
+  return both;
+}
+
+template <class T>
+SIDELONG_DEVICE float2 unpack(std::uint32_t both) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return __half22float2(reinterpret_cast<const __half2&>(both));
+  } else {
+    return {__uint_as_float(both << 16), __uint_as_float(both & 0xffff0000U)};
+  }
+}
+
+// An element of a float tensor whose type is known only at run time.
+SIDELONG_DEVICE float load(const Strided& tensor, std::int64_t offset) {
+  if (tensor.type == DataType::kFloat32) return static_cast<const float*>(tensor.data)[offset];
+  if (tensor.type == DataType::kFloat16) return __half2float(static_cast<const Half*>(tensor.data)[offset]);
+  return __bfloat162float(static_cast<const BFloat16*>(tensor.data)[offset]);
+}
+
+SIDELONG_DEVICE void store(const Strided& tensor, std::int64_t offset, float value) {
+  if (tensor.type == DataType::kFloat32) {
+    static_cast<float*>(tensor.data)[offset] = value;
+  } else if (tensor.type == DataType::kFloat16) {
+    static_cast<Half*>(tensor.data)[offset] = __float2half(value);
+  } else {
+    static_cast<BFloat16*>(tensor.data)[offset] = __float2bfloat16(value);
+  }
+}
+
+// One instruction; results below 2^-126 are zero.
+SIDELONG_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+SIDELONG_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+SIDELONG_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2e * x)); }
+
+// Over each aligned group of Lanes lanes. The whole warp must call these.
+template <int Lanes>
+SIDELONG_DEVICE float sum_across(float x) {
+#pragma unroll
+  for (int step = 1; step < Lanes; step *= 2) x += __shfl_xor_sync(kFullWarp, x, step);
+  return x;
+}
+
+template <int Lanes>
+SIDELONG_DEVICE float max_across(float x) {
+#pragma unroll
+  for (int step = 1; step < Lanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(kFullWarp, x, step));
+  return x;
+}
+
+// For grid-stride loops.
+SIDELONG_DEVICE std::int64_t grid_thread() { return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+SIDELONG_DEVICE std::int64_t grid_threads() { return std::int64_t{gridDim.x} * blockDim.x; }
+
+}  // namespace sidelong::cuda
