@@ -1,0 +1,109 @@
+#include "adapter.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace sidelong::adapter {
+namespace {
+
+DataType type_of(const Tensor& tensor) {
+  // By number, as Tensor::scalar_type throws for a type that the stable ABI does not name.
+  static const std::pair<std::int32_t, DataType> kTypes[] = {
+      {aoti_torch_dtype_bfloat16(), DataType::kBFloat16}, {aoti_torch_dtype_float16(), DataType::kFloat16},
+      {aoti_torch_dtype_float32(), DataType::kFloat32},   {aoti_torch_dtype_bool(), DataType::kBool},
+      {aoti_torch_dtype_float64(), DataType::kFloat64},   {aoti_torch_dtype_uint8(), DataType::kUInt8},
+      {aoti_torch_dtype_int32(), DataType::kInt32},       {aoti_torch_dtype_int64(), DataType::kInt64}};
+  std::int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  for (const auto& [known, type] : kTypes) {
+    if (known == code) return type;
+  }
+  return DataType::kOther;
+}
+
+Device device_of(const Tensor& tensor) {
+  if (tensor.is_cpu()) return {};
+  if (tensor.is_cuda()) return {DeviceType::kCuda, tensor.get_device_index()};
+  return {DeviceType::kOther};
+}
+
+// Looked up, not linked, so that the same file loads under a PyTorch that was built without CUDA.
+void* current_stream(int device) {
+  using Getter = AOTITorchError (*)(std::int32_t, void**);
+  static const auto getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_NOLOAD | RTLD_LAZY);
+    void* symbol = library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (symbol == nullptr) throw std::runtime_error("sidelong: GPU tensors need a CUDA build of PyTorch");
+    return reinterpret_cast<Getter>(symbol);
+  }();
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(getter(device, &stream));
+  return stream;
+}
+
+void parallel_for(int count, const std::function<void(int)>& body) {
+  torch::stable::parallel_for(0, count, 1, [&body](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) body(static_cast<int>(i));
+  });
+}
+
+// Names are separated by spaces. A negative index means the CPU.
+std::string kernels_of_device(std::int64_t index) {
+  const Device device = index < 0 ? Device{} : Device{DeviceType::kCuda, static_cast<int>(index)};
+  std::string names;
+  for (const std::string_view name : available_kernels(device)) names.append(name).append(" ");
+  return names;
+}
+
+}  // namespace
+
+TensorView view_of(const Tensor& tensor) {
+  const auto shape = tensor.sizes();
+  const auto strides = tensor.strides();
+  TensorView view{.data = tensor.data_ptr(),
+                  .type = type_of(tensor),
+                  .device = device_of(tensor),
+                  .rank = static_cast<int>(shape.size())};
+  const int axes = std::min(view.rank, kMaxRank);  // the library rejects more, and names the argument
+  std::copy_n(shape.begin(), axes, view.shape.begin());
+  std::copy_n(strides.begin(), axes, view.strides.begin());
+  return view;
+}
+
+std::optional<TensorView> view_of(const OptionalTensor& tensor) {
+  if (!tensor) return std::nullopt;
+  return view_of(*tensor);
+}
+
+Context context_for(Device device, const std::string& kernel, bool deterministic) {
+  Context context{.deterministic = deterministic, .kernel = kernel};
+  if (device.type == DeviceType::kCuda) {
+    context.stream = current_stream(device.index);
+  } else {
+    context.threads = static_cast<int>(torch::stable::get_num_threads());
+    context.parallel_for = parallel_for;
+  }
+  return context;
+}
+
+Scratch::Scratch(const Tensor& beside, std::size_t bytes)
+    : bytes_(
+          torch::stable::new_empty(beside, {static_cast<std::int64_t>(bytes)}, torch::headeronly::ScalarType::Byte)) {}
+
+Workspace Scratch::workspace() const {
+  return {static_cast<std::byte*>(bytes_.data_ptr()), static_cast<std::size_t>(bytes_.numel())};
+}
+
+STABLE_TORCH_LIBRARY(sidelong, m) {
+  m.def("_available_kernels(int device) -> str");
+  m.def("_build_description() -> str");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(sidelong, CompositeExplicitAutograd, m) {
+  m.impl("_available_kernels", TORCH_BOX(&kernels_of_device));
+  m.impl("_build_description", TORCH_BOX(&build_description));
+}
+
+}  // namespace sidelong::adapter

@@ -1,0 +1,30 @@
+"""The `sidelong` command."""
+
+import argparse
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    missing = [name for name in ("matplotlib", "numpy", "rich") if find_spec(name) is None]
+    if missing:
+        raise SystemExit(f"The sidelong command needs {', '.join(missing)}: pip install 'sidelong[cli]'")
+    from sidelong._cli import demo, info
+    from sidelong._cli.bench import pair_attention
+
+    parser = argparse.ArgumentParser("sidelong", description="Fused attention kernels for Hopper GPUs and CPUs.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    demo.configure(commands.add_parser("demo", help="train triangle attention on a real protein, beside PyTorch"))
+    info.configure(commands.add_parser("info", help="print the build, the devices and their kernels"))
+    bench = commands.add_parser("bench", help="check and time an operation beside its peers")
+    operations = bench.add_subparsers(required=True, metavar="operation")
+    pair_attention.configure(operations.add_parser("pair-attention", help="pair-biased attention"))
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+if __name__ == "__main__":
+    main()

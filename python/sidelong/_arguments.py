@@ -1,0 +1,56 @@
+"""What every operation does to its arguments before the library checks them."""
+
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+
+def check_tensors(operation: str, required: dict[str, object], optional: dict[str, object]) -> None:
+    for name, value in required.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{operation}: {name} must be a tensor, got {type(value).__name__}")
+    for name, value in optional.items():
+        if value is not None and not isinstance(value, Tensor):
+            raise TypeError(f"{operation}: {name} must be a tensor or None, got {type(value).__name__}")
+
+
+def check_same_device(operation: str, tensors: dict[str, Tensor | None]) -> None:
+    """For the shape-only form of an operator, which runs in the library's place if any tensor is a meta one."""
+    present = [(name, tensor.device) for name, tensor in tensors.items() if tensor is not None]
+    for name, device in present:
+        if device != present[0][1]:
+            raise ValueError(f"{operation}: {name} must be on {present[0][1]}, got {device}")
+
+
+def check_number(operation: str, name: str, value: object) -> None:
+    if not isinstance(value, (float, int, torch.SymFloat, torch.SymInt, Real)):
+        raise TypeError(f"{operation}: {name} must be a number, got {type(value).__name__}")
+
+
+def autocast_type(tensor: Tensor) -> torch.dtype | None:
+    """The type that autocast gives matrix products on this tensor's device, or None if it is off."""
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+
+def is_traced(*tensors: Tensor | None) -> bool:
+    """Whether a call must go through its registered operator.
+
+    The compiler, tensor subclasses and the meta device see only that form. Plain tensors skip it, as it costs
+    several times as much a call.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta):
+            return True
+    return False
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -1,0 +1,1 @@
+"""What the `sidelong` command runs. Its flags are public; these modules are not."""

@@ -1,0 +1,53 @@
+"""Checks a contender, then measures it. A result is a dictionary, ready for JSON."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sidelong._cli.measure import call_ms, peak_bytes, replay_ms
+
+Result = dict[str, Any]
+
+# The relative L2 error above which a contender is not timed. Rounding stays several times under it.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def largest_error(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    pairs = zip(found, exact, strict=True)
+    errors = [(x.to(y.dtype) - y).norm() / y.norm().clamp(min=1) for x, y in pairs]
+    return torch.stack(errors).max().item()
+
+
+def measure_pass(work: Callable[[], Sequence[Tensor]], exact: Sequence[Tensor], floor: float, repeats: int) -> Result:
+    """`work` returns tensors to compare with `exact`, and holds no others."""
+    found = work()
+    dtype, device, result_bytes = found[0].dtype, found[0].device, sum(x.nbytes for x in found)
+    error = largest_error(found, exact)
+    if not error <= TOLERANCE[dtype]:
+        raise WrongResultError(f"its relative error against the reference is {error:.2g}")
+    del found
+    peak = peak_bytes(work, device)
+    result = {"error": error, "peak_bytes": peak, "extra_bytes": peak - result_bytes}
+    result["ms"] = result["call_ms"] = call_ms(work, device, repeats)
+    if device.type == "cuda":
+        result["ms"] = replay_ms(work, repeats)
+    return result | {"over_floor": result["ms"] / floor}
+
+
+def attempt(measure: Callable[[], Result], excused: bool) -> Result:
+    """The result, or why there is none. Only a peer's failure is excused."""
+    try:
+        return measure()
+    except Exception as error:
+        if not excused:
+            raise
+        if isinstance(error, ModuleNotFoundError):
+            return {"skipped": f"{error.name} is not installed"}
+        lines = str(error).strip().splitlines()
+        return {"skipped": lines[0][:200] if lines else type(error).__name__}

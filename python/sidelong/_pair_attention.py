@@ -1,0 +1,173 @@
+"""Pair-biased attention: the public function, and the shapes that it accepts."""
+
+import math
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from sidelong import _kernels
+from sidelong._arguments import autocast, autocast_type, check_number, check_tensors
+from sidelong._library import call, ops
+from sidelong._pair_attention_autograd import Inputs, attend
+
+Empty = Literal["zero", "mean"]
+
+
+@overload
+def pair_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pair_bias: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    *,
+    gate: Tensor | None = None,
+    scale: float | None = None,
+    empty: Empty = "zero",
+    return_lse: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def pair_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pair_bias: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    *,
+    gate: Tensor | None = None,
+    scale: float | None = None,
+    empty: Empty = "zero",
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def pair_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pair_bias: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    *,
+    gate: Tensor | None = None,
+    scale: float | None = None,
+    empty: Empty = "zero",
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`sigmoid(gate) * softmax(scale * q @ k.mT + pair_bias + key_mask) @ v`, with no scores in memory.
+
+    Args:
+        q: `[*batch, rows, heads, queries, dim]`, in float16, bfloat16 or float32, with any strides.
+        k: `[*batch, rows, heads, keys, dim]`.
+        v: Like `k`.
+        pair_bias: Broadcasts to `[*batch, 1, heads, queries, keys]`. In `q`'s type or float32.
+        key_mask: Broadcasts to `[*batch, rows, 1, 1, keys]`. Boolean (True attends), or a float that is added.
+        gate: Like `q`.
+        scale: `dim ** -0.5` by default.
+        empty: What a query gets when all its keys are hidden: zeros, or the mean of `v`.
+        return_lse: Also return the logits' log-sum-exp, in float32, as `[*batch, rows, heads, queries]`.
+
+    Returns:
+        A tensor like `q`, in its memory order, or that and the log-sum-exp. Both are differentiable.
+    """
+    out, lse = attend(_prepare(q, k, v, pair_bias, key_mask, gate, scale, empty), bool(return_lse))
+    if q.dim() > 5:
+        out = out.unflatten(0, q.shape[:-4])
+        lse = None if lse is None else lse.unflatten(0, q.shape[:-4])
+    return out if lse is None else (out, lse)
+
+
+def _choose_kernel(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pair_bias: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    *,
+    gate: Tensor | None = None,
+    scale: float | None = None,
+    empty: Empty = "zero",
+    return_lse: bool = False,
+) -> str:
+    return str(call(ops._pair_attention_kernel, *_prepare(q, k, v, pair_bias, key_mask, gate, scale, empty)))
+
+
+_kernels.choosers[pair_attention] = _choose_kernel
+
+
+def _prepare(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pair_bias: Tensor | None,
+    key_mask: Tensor | None,
+    gate: Tensor | None,
+    scale: float | None,
+    empty: str,
+) -> Inputs:
+    optional: dict[str, object] = {"pair_bias": pair_bias, "key_mask": key_mask, "gate": gate}
+    check_tensors("pair_attention", {"q": q, "k": k, "v": v}, optional)
+    if scale is not None:
+        check_number("pair_attention", "scale", scale)
+    if empty not in ("zero", "mean"):
+        raise ValueError(f"pair_attention: empty must be 'zero' or 'mean', got {empty!r}")
+
+    if (dtype := autocast_type(q)) is not None:
+        q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
+        gate = None if gate is None else autocast(gate, dtype)
+    if pair_bias is not None and _is_expanded_over_rows(pair_bias, q):
+        pair_bias = _OneRow.apply(pair_bias)
+    if q.dim() > 5:
+        batch = q.shape[:-4]
+        q, k, v = _merge_batch("q", q, batch), _merge_batch("k", k, batch), _merge_batch("v", v, batch)
+        gate = None if gate is None else _merge_batch("gate", gate, batch)
+        pair_bias = _merge_broadcast_batch("pair_bias", pair_bias, batch)
+        key_mask = _merge_broadcast_batch("key_mask", key_mask, batch)
+    return Inputs(q, k, v, pair_bias, key_mask, gate, scale, empty == "mean", _kernels.forced)
+
+
+def _is_expanded_over_rows(bias: Tensor, q: Tensor) -> bool:
+    if bias.dim() < 4 or q.dim() < 4 or bias.shape[-4] == 1 or bias.shape[-4] != q.shape[-4]:
+        return False
+    return bias.stride(-4) == 0 or bias.numel() == 0
+
+
+class _OneRow(torch.autograd.Function):
+    """Undoes an expansion over rows. A slice would do, but its gradient is as large as the scores."""
+
+    @staticmethod
+    def forward(ctx: Any, bias: Tensor) -> Tensor:
+        ctx.shape = bias.shape
+        return bias.narrow(-4, 0, 1) if bias.shape[-4] > 0 else bias.sum(-4, keepdim=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return (grad / ctx.shape[-4]).expand(ctx.shape)
+
+
+def _merge_batch(name: str, tensor: Tensor, batch: torch.Size) -> Tensor:
+    """Makes the batch axes one. Where that takes a copy, the other axes keep their memory order."""
+    if tensor.shape[:-4] != batch:
+        raise ValueError(
+            f"pair_attention: {name} must have q's batch axes {list(batch)} and four more, got {list(tensor.shape)}"
+        )
+    order: list[int] = []
+    for axis in range(-4, 0):
+        order.insert(sum(1 for other in order if tensor.stride(other) >= tensor.stride(axis)), axis)
+    merged = tensor.movedim(order, (-4, -3, -2, -1)).flatten(0, -5)
+    return merged.movedim((-4, -3, -2, -1), order)
+
+
+def _merge_broadcast_batch(name: str, tensor: Tensor | None, batch: torch.Size) -> Tensor | None:
+    if tensor is None or tensor.dim() <= 4:
+        return tensor
+    own = tensor.shape[:-4]
+    if len(own) > len(batch) or any(a != 1 and a != b for a, b in zip(own, batch[-len(own) :], strict=True)):
+        raise ValueError(
+            f"pair_attention: {name} must broadcast to q's batch axes {list(batch)}, got {list(tensor.shape)}"
+        )
+    if math.prod(own) != 1:
+        tensor = tensor.expand(*batch, -1, -1, -1, -1)
+    return tensor.flatten(0, -5)
