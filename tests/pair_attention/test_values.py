@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+import sidelong
+from support import differentiate
+from support.pair_attention import check, make_inputs, random_grads
+
+
+@pytest.mark.parametrize("shift", [-200, 200])
+def test_logits_near_200_from_the_bias(backend, shift):
+    inputs = make_inputs(backend, keys=200)
+    check(inputs | {"pair_bias": inputs["pair_bias"].float() + shift}, ordinary=False)
+
+
+@pytest.mark.parametrize("shift", [-200, 200])
+def test_logits_near_200_from_the_product(backend, shift):
+    inputs = make_inputs(backend, keys=200, dim=16)
+    inputs["q"][..., 0], inputs["k"][..., 0] = shift / 4, 16
+    check(inputs, ordinary=False)
+
+
+@pytest.mark.parametrize("deviation", [10, 70, 1000])
+def test_sharp_attention(backend, deviation):
+    if deviation == 1000 and backend.dtype == torch.float32:
+        pytest.skip("a few near ties set both largest errors, so their ratio is chance; see docs/accuracy.md")
+    inputs = make_inputs(backend, keys=400)
+    check(inputs | {"q": inputs["q"] * deviation}, ordinary=False)
+
+
+def test_one_key_far_above_the_rest_in_the_last_tile(backend):
+    inputs = make_inputs(backend, keys=200, mask=None)
+    inputs["pair_bias"][..., 197] += 100
+    results = check(inputs, ordinary=False)
+    torch.testing.assert_close(results["out"], inputs["v"][..., 197:198, :].expand_as(results["out"]))
+
+
+@pytest.mark.parametrize("slope", [0.05, 0.15, 0.5, -0.5])
+def test_logits_that_climb_from_tile_to_tile(backend, slope):
+    inputs = make_inputs(backend, keys=500)
+    ramp = slope * torch.arange(500, device=backend.device)
+    check(inputs | {"pair_bias": inputs["pair_bias"] + ramp}, ordinary=False)
+
+
+def test_float32_bias_is_not_rounded(backend):
+    """Near 1,000, bfloat16 has a step of 4 and float16 of 0.5: rounding would wipe out this bias."""
+    inputs = make_inputs(backend)
+    inputs["pair_bias"] = 1000 + 0.25 * backend.randn(1, 1, 2, 70, 70, dtype=torch.float32)
+    out = check(inputs, ordinary=False)["out"].float()
+    lowered = sidelong.pair_attention(**inputs | {"pair_bias": inputs["pair_bias"] - 1000}).float()
+    assert (out - lowered).norm() / lowered.norm() < max(torch.finfo(backend.dtype).eps, 1e-4)
+
+
+@pytest.mark.parametrize("scale", [1, -0.3, 0.0, 1e-30])
+def test_scales(backend, scale):
+    inputs = make_inputs(backend, mask="float") | {"scale": scale}
+    # At 1e-30, the gradients of q and k are below float16's range.
+    check(inputs, wanted=["v", "pair_bias", "key_mask"] if scale == 1e-30 else None)
+
+
+def test_saturated_gates(backend):
+    inputs = make_inputs(backend, gate=True)
+    check(inputs | {"gate": inputs["gate"] * 200}, ordinary=False)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "pair_bias", "key_mask", "gate", "out"])
+def test_nan_reaches_what_depends_on_it(backend, name):
+    inputs = make_inputs(backend, batch=(2,), queries=130, mask="float", gate=True)
+    inputs["key_mask"].nan_to_num_(neginf=0)
+    grads = random_grads(inputs)
+    (inputs | grads)[name][1, 0, 0, -1, 7] = torch.nan
+    ours = differentiate(sidelong.pair_attention, inputs, grads)
+    plain = differentiate(sidelong.reference.pair_attention, inputs, grads)
+    assert torch.equal(ours["out"].isnan(), plain["out"].isnan())
+    for result in ours:
+        assert ours[result][plain[result].isnan()].isnan().all(), result
+        assert ours[result][0].isfinite().all(), result
+
+
+def test_every_16_bit_value_passes_through_unchanged(backend):
+    """With one key, the output is v."""
+    dtype = torch.bfloat16 if backend.dtype == torch.float32 else backend.dtype
+    v = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).to(backend.device, backend.dtype)
+    v = v.where(v.isfinite(), 0).view(1024, 1, 1, 64)
+    assert torch.equal(sidelong.pair_attention(torch.zeros_like(v), torch.zeros_like(v), v), v)
