@@ -12,7 +12,7 @@ if(SIDELONG_CUDA)
 endif()
 
 if(SIDELONG_WITH_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # with PTX for later GPUs
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   enable_language(CUDA)

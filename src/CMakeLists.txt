@@ -1,21 +1,7 @@
-set(common_sources
-    common/check.cpp
-    common/hardware.cpp
-    pair_attention/arguments.cpp
-    pair_attention/choose.cpp
-    pair_attention/pair_attention.cpp)
-set(cpu_sources # compiled once for each level
-    pair_attention/cpu/backward.cpp
-    pair_attention/cpu/forward.cpp)
-set(cuda_sources
-    cuda/fill.cu
-    cuda/hopper/tma.cu
-    cuda/runtime.cu
-    cuda/staging.cu
-    pair_attention/cuda/empty_rows.cu
-    pair_attention/sm90/bias.cu
-    pair_attention/sm90/passes.cu
-    pair_attention/sm90/tokens.cu)
+file(GLOB common_sources CONFIGURE_DEPENDS */*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS */cpu/*.cpp) # compiled once for each level
+file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu */cuda/*.cu) # for every GPU
+file(GLOB hopper_sources CONFIGURE_DEPENDS cuda/hopper/*.cu */sm90/*.cu)
 
 # What the library's own sources, and its tests, compile with.
 add_library(sidelong_internal INTERFACE)
@@ -47,17 +33,20 @@ endif()
 
 set(gpu_description "no GPU kernels")
 if(SIDELONG_WITH_CUDA)
-  set(gpu_description "CUDA ${CMAKE_CUDA_COMPILER_VERSION} for sm_90a")
+  set(gpu_description "CUDA ${CMAKE_CUDA_COMPILER_VERSION} for sm_80 and later")
   foreach(TYPE Half BFloat16)
     foreach(DIM ${SIDELONG_GPU_DIMS})
       configure_file(pair_attention/sm90/instance.cu.in pair_attention/sm90/${TYPE}_${DIM}.cu)
-      list(APPEND cuda_sources ${CMAKE_CURRENT_BINARY_DIR}/pair_attention/sm90/${TYPE}_${DIM}.cu)
+      list(APPEND hopper_sources ${CMAKE_CURRENT_BINARY_DIR}/pair_attention/sm90/${TYPE}_${DIM}.cu)
     endforeach()
   endforeach()
-  target_sources(sidelong PRIVATE ${cuda_sources})
-  target_include_directories(sidelong SYSTEM PRIVATE ${CUTLASS_PACKAGE}/source/include)
-  target_compile_options(
-    sidelong PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+  add_library(sidelong_sm90 OBJECT ${hopper_sources})
+  set_target_properties(sidelong_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(sidelong_sm90 PRIVATE sidelong_internal)
+  target_include_directories(sidelong_sm90 SYSTEM PRIVATE ${CUTLASS_PACKAGE}/source/include)
+  target_sources(sidelong PRIVATE ${cuda_sources} $<TARGET_OBJECTS:sidelong_sm90>)
+  target_compile_options(sidelong_internal INTERFACE
+                         "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
   # Linked statically, so that the library loads on a machine with no driver.
   target_link_libraries(sidelong PRIVATE CUDA::cudart_static)
 endif()

@@ -20,20 +20,25 @@ def pytest_report_header():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not GPU_KERNELS:
-            item.add_marker(pytest.mark.skip(reason="no GPU that sidelong has kernels for"))
+        for mark in item.iter_markers("gpu"):
+            if mark.args[0] not in GPU_KERNELS:
+                item.add_marker(pytest.mark.skip(reason=f"no GPU that runs the {mark.args[0]} kernels"))
 
 
 def backends(device, kernels, dtypes):
-    marks = [pytest.mark.gpu] if device == "cuda" else []
     return [
-        pytest.param(Backend(device, kernel, dtype), id=f"{kernel}-{str(dtype)[6:]}", marks=marks)
+        pytest.param(
+            Backend(device, kernel, dtype),
+            id=f"{kernel}-{str(dtype)[6:]}",
+            marks=[pytest.mark.gpu(kernel)] * (device == "cuda"),
+        )
         for kernel in kernels
         for dtype in dtypes
     ]
 
 
 HALVES = [torch.bfloat16, torch.float16]
+FLOATS = [torch.float32, *HALVES]
 
 
 def use(request):
@@ -42,15 +47,21 @@ def use(request):
         yield request.param
 
 
-@pytest.fixture(params=backends("cpu", CPU_KERNELS, [torch.float32, *HALVES]) + backends("cuda", ["sm90"], HALVES))
+@pytest.fixture(params=backends("cpu", CPU_KERNELS, FLOATS) + backends("cuda", ["sm90"], HALVES))
 def backend(request):
-    """Every kernel family in every type."""
+    """Every kernel family and type that pair attention has."""
     yield from use(request)
 
 
 @pytest.fixture(params=backends("cpu", CPU_KERNELS[:1], [torch.float32]) + backends("cuda", ["sm90"], HALVES[:1]))
 def each_device(request):
     """One kernel and type on each device, for what does not depend on them."""
+    yield from use(request)
+
+
+@pytest.fixture(params=backends("cpu", CPU_KERNELS, FLOATS) + backends("cuda", ["sm90", "sm80"], FLOATS))
+def any_backend(request):
+    """The same as `backend`, for the operations that run on every GPU and in float32 there."""
     yield from use(request)
 
 

@@ -8,7 +8,7 @@ import torch
 
 import sidelong
 from sidelong.__main__ import main
-from sidelong._cli.bench import pair_peers
+from sidelong._cli.bench import pair_peers, residual, softmax
 from sidelong._cli.bench.contest import WrongResultError
 from sidelong._cli.measure import peak_bytes
 
@@ -34,9 +34,9 @@ def test_demo_learns_as_pytorch_does(capsys, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def bench(tmp_path, backend, *flags):
+def bench(tmp_path, backend, *flags, operation="pair-attention"):
     path = tmp_path / "results.json"
-    main(["bench", "pair-attention", "--device", backend.device, "--repeats", "1", "--json", str(path), *flags])
+    main(["bench", operation, "--device", backend.device, "--repeats", "1", "--json", str(path), *flags])
     return json.loads(path.read_text())
 
 
@@ -68,6 +68,19 @@ def test_bench_does_not_time_what_is_wrong_or_missing(each_device, tmp_path, mon
         bench(tmp_path, each_device, "--shapes", "triangle-24", "--peers")
 
 
+@pytest.mark.parametrize(
+    ("module", "shapes"),
+    [(softmax, "causal-33 padding-16 unmasked-100"), (residual, "add-64 layer-norm-64 rms-norm-64 token-64")],
+)
+def test_streaming_benches(each_device, tmp_path, monkeypatch, module, shapes):
+    monkeypatch.setitem(module.ELEMENTS, each_device.device, 1 << 14)
+    operation = module.__name__.rpartition(".")[2]
+    results = bench(tmp_path, each_device, "--shapes", *shapes.split(), "--peers", "eager", operation=operation)
+    assert [case["name"] for case in results["cases"]] == shapes.split()
+    for case in results["cases"]:
+        assert all(result["error"] < 0.01 for passes in case["contenders"].values() for result in passes.values())
+
+
 def test_peak_memory_counts_what_is_held_at_once(each_device):
     def work():
         for _ in range(3):
@@ -82,7 +95,7 @@ def test_peak_memory_counts_what_is_held_at_once(each_device):
         ("demo --steps 0", "--steps: must be a positive whole number, got '0'"),
         ("demo --picture no/such/folder.png", "--picture: must be a file in a folder that exists"),
         ("demo --picture maps.txt", "--picture: must end in .png"),
-        ("bench pair-attention --shapes square-3", "--shapes: must be LAYER or LAYER-LENGTH"),
+        ("bench pair-attention --shapes square-3", "--shapes: must be KIND or KIND-SIZE"),
         ("bench pair-attention --kernel turbo", "forced kernel must be one"),
     ],
 )

@@ -2,6 +2,16 @@
 
 from sidelong._kernels import available_kernels, force_kernel, kernel_for
 from sidelong._pair_attention import pair_attention
+from sidelong._residual import residual_add, residual_norm
+from sidelong._softmax import softmax
 
-__all__ = ["available_kernels", "force_kernel", "kernel_for", "pair_attention"]
+__all__ = [
+    "available_kernels",
+    "force_kernel",
+    "kernel_for",
+    "pair_attention",
+    "residual_add",
+    "residual_norm",
+    "softmax",
+]
 __version__ = "0.1.0"

@@ -10,7 +10,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if missing:
         raise SystemExit(f"The sidelong command needs {', '.join(missing)}: pip install 'sidelong[cli]'")
     from sidelong._cli import demo, info
-    from sidelong._cli.bench import pair_attention
+    from sidelong._cli.bench import pair_attention, residual, softmax
 
     parser = argparse.ArgumentParser("sidelong", description="Fused attention kernels for Hopper GPUs and CPUs.")
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -19,6 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     bench = commands.add_parser("bench", help="check and time an operation beside its peers")
     operations = bench.add_subparsers(required=True, metavar="operation")
     pair_attention.configure(operations.add_parser("pair-attention", help="pair-biased attention"))
+    softmax.configure(operations.add_parser("softmax", help="masked softmax"))
+    residual.configure(operations.add_parser("residual", help="the residual epilogue"))
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -23,6 +23,17 @@ def check_same_device(operation: str, tensors: dict[str, Tensor | None]) -> None
             raise ValueError(f"{operation}: {name} must be on {present[0][1]}, got {device}")
 
 
+def check_like(
+    operation: str, name: str, tensor: Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> None:
+    """For an `out` that autograd copies into, which the library never sees."""
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+        raise ValueError(
+            f"{operation}: {name} must be {dtype} {list(shape)} on {device}, "
+            f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        )
+
+
 def check_number(operation: str, name: str, value: object) -> None:
     if not isinstance(value, (float, int, torch.SymFloat, torch.SymInt, Real)):
         raise TypeError(f"{operation}: {name} must be a number, got {type(value).__name__}")

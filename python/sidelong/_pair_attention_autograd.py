@@ -1,13 +1,14 @@
 """Pair attention's allocation and autograd, on tensors with at most one batch axis."""
 
 from collections.abc import Sequence
-from typing import Any, Final, NamedTuple, NoReturn
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sidelong._arguments import check_same_device, is_traced, needs_grad
 from sidelong._library import call, ops
+from sidelong._operators import define_backward, define_forward, takes_operator
 
 
 class Inputs(NamedTuple):
@@ -116,40 +117,22 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, _: object, grad_lse: Tenso
     if grad_out is None:
         grad_out = torch.zeros_like(out)
     wanted = list(ctx.needs_input_grad[:_TENSORS])
-    # With grad mode on, only the registered operator records that it has no derivative.
-    backward = ops._pair_attention_backward if torch.is_grad_enabled() or is_traced(grad_out, out) else _backward
+    backward = ops._pair_attention_backward if takes_operator(grad_out, out) else _backward
     grads = iter(backward(*tensors, *ctx.options, out, stats, grad_out, grad_lse if ctx.return_lse else None, wanted))
     return (*(next(grads) if each else None for each in wanted), None, None, None, None)
 
 
-def _refuse_second_derivative(*_: object) -> NoReturn:
-    raise RuntimeError("pair_attention has no second derivative; use sidelong.reference.pair_attention for one")
-
-
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        output = _forward(*arguments)
-        _save(ctx, arguments, output)
-        return output
-
-    backward = staticmethod(_differentiate)
-
-
-_forward_operator = torch.library.custom_op(
-    "sidelong::_pair_attention",
+_Eager = define_forward(
+    "pair_attention",
+    f"({_INPUTS_SCHEMA}, bool return_lse) -> (Tensor, Tensor, Tensor)",
     _forward,
-    mutates_args=(),
-    schema=f"({_INPUTS_SCHEMA}, bool return_lse) -> (Tensor, Tensor, Tensor)",
+    _trace_forward,
+    _save,
+    _differentiate,
 )
-_forward_operator.register_fake(_trace_forward)
-_forward_operator.register_autograd(_differentiate, setup_context=_save)
-
-_backward_operator = torch.library.custom_op(
-    "sidelong::_pair_attention_backward",
+define_backward(
+    "pair_attention",
+    f"({_INPUTS_SCHEMA}, Tensor out, Tensor stats, Tensor grad, Tensor? grad_lse, bool[] wanted) -> Tensor[]",
     _backward,
-    mutates_args=(),
-    schema=f"({_INPUTS_SCHEMA}, Tensor out, Tensor stats, Tensor grad, Tensor? grad_lse, bool[] wanted) -> Tensor[]",
+    _allocate_gradients,
 )
-_backward_operator.register_fake(_allocate_gradients)
-_backward_operator.register_autograd(_refuse_second_derivative)

@@ -1,12 +1,14 @@
 """Each operation in plain PyTorch. These are the specification: the kernels are tested against them."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import layer_norm, pad, rms_norm
 
-__all__ = ["pair_attention"]
+__all__ = ["pair_attention", "residual_add", "residual_norm", "softmax"]
 
 
 def pair_attention(
@@ -47,3 +49,64 @@ def pair_attention(
         return out
     lse = logits.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1, keepdim=True)
     return out, sum(offsets, lse).masked_fill(sees_nothing, -math.inf).squeeze(-1)
+
+
+def softmax(
+    x: Tensor,
+    *,
+    scale: float = 1.0,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    mask: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    align: str = "bottom_right",
+) -> Tensor:
+    """What `sidelong.softmax` computes."""
+    queries, keys = (1, *x.shape)[-2:]
+    diagonal = torch.arange(queries, device=x.device)[:, None] + (keys - queries if align == "bottom_right" else 0)
+    distance = (torch.arange(keys, device=x.device) - diagonal).view(x.shape[-2:])
+    left, right = (math.inf if side is None or side == -1 else side for side in window or (None, None))
+    hidden = (distance < -left) | (distance > (0 if causal else right))
+    if mask is not None:
+        hidden = hidden | (~mask if mask.dtype == torch.bool else mask.isneginf())
+
+    logits = x.masked_fill(hidden, 0.0) * scale
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    if mask is not None and mask.dtype != torch.bool:
+        logits = (logits + mask).to(x.dtype)
+    logits = logits.masked_fill(hidden, -math.inf)
+    if sinks is not None:
+        logits = torch.cat([logits, sinks.to(x.dtype)[:, None, None].expand(*x.shape[:-1], 1)], -1)
+    sees_nothing = logits.isneginf().all(-1, keepdim=True)
+    weights = logits.masked_fill(sees_nothing, 0.0).softmax(-1)[..., :keys]
+    return weights.masked_fill(hidden | sees_nothing, 0.0)
+
+
+def _full_types(terms: Sequence[Tensor]) -> list[torch.dtype]:
+    return [term.dtype for term in terms if term.dim() == max(each.dim() for each in terms)]
+
+
+def residual_add(terms: Sequence[Tensor], scales: Sequence[float] | None = None) -> Tensor:
+    """What `sidelong.residual_add` computes."""
+    scaled = terms if scales is None else [scale * term for scale, term in zip(scales, terms, strict=True)]
+    return reduce(torch.add, scaled).to(reduce(torch.promote_types, _full_types(terms)))
+
+
+def residual_norm(
+    terms: Sequence[Tensor],
+    scales: Sequence[float] | None = None,
+    *,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    rms: bool = False,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """What `sidelong.residual_norm` computes."""
+    total = residual_add(terms, scales)
+    normed = (rms_norm if rms else layer_norm)(total, total.shape[-1:], eps=eps) * weight
+    if bias is not None:
+        normed = normed + bias
+    return normed.to(dtype or min(_full_types(terms), key=lambda each: each.itemsize)), total

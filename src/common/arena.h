@@ -24,7 +24,7 @@ class Arena {
   }
 
   // The size of a workspace that holds every piece taken, however it is aligned.
-  std::size_t required() const { return used_ + kAlignment; }
+  std::size_t required() const { return used_ == 0 ? 0 : used_ + kAlignment; }
 
  private:
   std::uintptr_t start_ = kAlignment;

@@ -1,8 +1,12 @@
 #include "common/check.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
+#include <sstream>
 #include <stdexcept>
 
+#include "common/overlap.h"
 #include "common/strided.h"
 
 namespace sidelong {
@@ -18,6 +22,8 @@ std::string to_string(Device device) {
   return device.type == DeviceType::kCpu ? "cpu" : "cuda:" + std::to_string(device.index);
 }
 
+std::string to_string(double number) { return (std::ostringstream() << number).str(); }
+
 std::string to_string(std::span<const std::int64_t> shape) {
   std::string text;
   for (const std::int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
@@ -28,6 +34,13 @@ void reject(std::string_view operation, std::string_view argument, std::string_v
   std::string message(operation);
   message.append(": ").append(argument).append(" must ").append(expected).append(", got ").append(got);
   throw std::invalid_argument(message);
+}
+
+float check_finite(std::string_view operation, std::string_view argument, double value) {
+  if (std::isnan(value) || std::abs(value) > std::numeric_limits<float>::max()) {
+    reject(operation, argument, "be a finite float32 number", to_string(value));
+  }
+  return static_cast<float>(value);
 }
 
 void check_workspace(std::string_view operation, Workspace workspace, std::size_t required) {
@@ -94,6 +107,19 @@ const Argument& Argument::is_writable() const {
       reject("not be expanded, as it is written", "stride 0 on axis " + std::to_string(axis));
     }
   }
+  return *this;
+}
+
+const Argument& Argument::is_same_or_apart(const TensorView& other, std::string_view other_name) const {
+  if (!is_same_view(tensor_, other) && may_overlap(tensor_, other)) {
+    reject("be " + std::string(other_name) + " itself or share no memory with it", "a tensor that partly overlaps it");
+  }
+  return *this;
+}
+
+const Argument& Argument::is_apart(const TensorView& other, std::string_view other_name) const {
+  if (may_overlap(tensor_, other))
+    reject("share no memory with " + std::string(other_name), "a tensor that overlaps it");
   return *this;
 }
 

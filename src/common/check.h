@@ -12,6 +12,7 @@ namespace sidelong {
 
 std::string to_string(DataType type);
 std::string to_string(Device device);
+std::string to_string(double number);
 std::string to_string(std::span<const std::int64_t> shape);
 
 inline std::span<const std::int64_t> shape_of(const TensorView& tensor) {
@@ -20,6 +21,9 @@ inline std::span<const std::int64_t> shape_of(const TensorView& tensor) {
 
 [[noreturn]] void reject(std::string_view operation, std::string_view argument, std::string_view expected,
                          std::string_view got);
+
+// Returns the value if it is finite as a float32.
+float check_finite(std::string_view operation, std::string_view argument, double value);
 
 void check_workspace(std::string_view operation, Workspace workspace, std::size_t required);
 
@@ -35,6 +39,9 @@ class Argument {
   const Argument& has_shape(std::span<const std::int64_t> shape, std::string_view axes) const;
   const Argument& broadcasts_to(std::span<const std::int64_t> shape, std::string_view axes) const;
   const Argument& is_writable() const;
+  // For an output that may be written in place: it is `other` itself, or has no element in common with it.
+  const Argument& is_same_or_apart(const TensorView& other, std::string_view other_name) const;
+  const Argument& is_apart(const TensorView& other, std::string_view other_name) const;
 
   [[noreturn]] void reject(std::string_view expected, std::string_view got) const;
   const TensorView& tensor() const { return tensor_; }

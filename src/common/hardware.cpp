@@ -25,7 +25,7 @@ Kernel detect_cpu_level() {
 }  // namespace
 
 std::string_view name_of(Kernel kernel) {
-  constexpr std::array kNames = {"baseline", "avx2", "avx512", "sm90"};
+  constexpr std::array kNames = {"baseline", "avx2", "avx512", "sm80", "sm90"};
   return kNames.at(static_cast<std::size_t>(kernel));
 }
 
@@ -40,14 +40,19 @@ Hardware hardware_of(Device device) {
   return {.type = device.type};
 }
 
+std::string capability_of(const Hardware& hardware) {
+  return std::to_string(hardware.compute_capability / 10) + "." + std::to_string(hardware.compute_capability % 10);
+}
+
 std::vector<Kernel> kernels_for(const Hardware& hardware) {
   std::vector<Kernel> kernels;
   if (hardware.type == DeviceType::kCpu) {
     for (const Kernel level : {Kernel::kAvx512, Kernel::kAvx2, Kernel::kBaseline}) {
       if (level <= hardware.cpu_level) kernels.push_back(level);
     }
-  } else if (hardware.compute_capability == 90) {
-    kernels.push_back(Kernel::kSm90);
+  } else {
+    if (hardware.compute_capability == 90) kernels.push_back(Kernel::kSm90);
+    if (hardware.compute_capability >= 80) kernels.push_back(Kernel::kSm80);
   }
   return kernels;
 }
@@ -55,14 +60,12 @@ std::vector<Kernel> kernels_for(const Hardware& hardware) {
 Kernel select_kernel(std::string_view operation, const Hardware& hardware, std::string_view name) {
   const std::vector<Kernel> kernels = kernels_for(hardware);
   if (kernels.empty()) {
-    const int capability = hardware.compute_capability;
-    if (capability == 0) {
+    if (hardware.compute_capability == 0) {
       reject(operation, "the tensors",
              "be on the CPU, as this build has no GPU kernels (reinstall with the CUDA toolkit's nvcc on PATH)",
              "CUDA tensors");
     }
-    reject(operation, "the GPU", "have compute capability 9.0 (H100, H200), as no other has kernels yet",
-           std::to_string(capability / 10) + "." + std::to_string(capability % 10));
+    reject(operation, "the GPU", "have compute capability 8.0 or more", capability_of(hardware));
   }
   std::string names;
   for (const Kernel kernel : kernels) {

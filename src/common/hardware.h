@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -9,8 +10,11 @@
 
 namespace sidelong {
 
-// The CPU levels come first, in ascending order: a processor that runs one runs those before it.
-enum class Kernel : std::uint8_t { kBaseline, kAvx2, kAvx512, kSm90 };
+// The CPU levels come first, in ascending order: a processor that runs one runs those before it. kSm80
+// runs on every GPU from compute capability 8.0, and kSm90 on 9.0 alone.
+enum class Kernel : std::uint8_t { kBaseline, kAvx2, kAvx512, kSm80, kSm90 };
+
+inline bool is_gpu(Kernel kernel) { return kernel >= Kernel::kSm80; }
 
 std::string_view name_of(Kernel kernel);
 
@@ -22,6 +26,9 @@ struct Hardware {
 };
 
 Hardware hardware_of(Device device);
+
+// As "9.0".
+std::string capability_of(const Hardware& hardware);
 
 // The families that the hardware runs, the fastest first.
 std::vector<Kernel> kernels_for(const Hardware& hardware);

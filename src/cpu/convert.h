@@ -49,8 +49,8 @@ inline void narrow(float x, Half& to) {
 }
 
 // Calls visit with a pointer, of the right type, to an element of a float tensor.
-template <class Visit>
-void with_elements(const Strided& tensor, std::int64_t offset, const Visit& visit) {
+template <class Tensor, class Visit>
+[[gnu::always_inline]] inline void with_elements(const Tensor& tensor, std::int64_t offset, const Visit& visit) {
   if (tensor.type == DataType::kFloat32) {
     visit(static_cast<float*>(tensor.data) + offset);
   } else if (tensor.type == DataType::kFloat16) {

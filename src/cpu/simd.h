@@ -45,6 +45,12 @@ inline float sum_lanes(Vector x) {
   return total;
 }
 
+inline float max_lanes(Vector x) {
+  float largest = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = x[lane] > largest ? x[lane] : largest;
+  return largest;
+}
+
 // e^x for x up to 88, to about one unit in the last place. NaN stays NaN. Results below 2^-100 are zero,
 // which keeps their products clear of subnormal numbers, on which some processors are a hundred times slower.
 inline Vector exp(Vector x) {
@@ -66,6 +72,17 @@ inline Vector exp(Vector x) {
 inline Vector sigmoid(Vector x) {
   const Vector small = exp(x > 0 ? -x : x);
   return (x > 0 ? splat(1) : small) / (1 + small);
+}
+
+// To a few units in the last place.
+inline Vector tanh(Vector x) {
+  const Vector size = x < 0 ? -x : x;
+  const Vector decay = exp(-2 * size);
+  const Vector far = (1 - decay) / (1 + decay);
+  // Near zero that difference cancels, and Lambert's continued fraction takes over.
+  const Vector square = x * x;
+  const Vector near = x * (945 + square * (105 + square)) / (945 + square * (420 + square * 15));
+  return size < 0.5F ? near : x < 0 ? -far : far;
 }
 
 }  // namespace sidelong::cpu::SIDELONG_LEVEL

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/device.h"
 
@@ -29,6 +30,9 @@ struct Grid {
   std::int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  int threads_y = 1;
+  int blocks_y = 1;
+  bool clustered = false;  // the blocks along y are a cluster
 };
 
 // Enough blocks for a grid-stride loop over `count` elements.
@@ -39,15 +43,16 @@ inline Grid elementwise_grid(std::int64_t count, const Queue& queue) {
           kThreads};
 }
 
-template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue, const Arguments&... arguments) {
-  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
-                                  .blockDim = dim3(grid.threads),
-                                  .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
-                                  .stream = static_cast<cudaStream_t>(queue.stream),
-                                  .attrs = nullptr,
-                                  .numAttrs = 0};
-  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+// How many blocks along x can run at once, each with all its blocks along y. At least 1.
+std::int64_t resident_blocks(const void* kernel, const Grid& grid, const Queue& queue);
+
+void launch(const void* kernel, const Grid& grid, const Queue& queue, void** arguments);
+
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue,
+            const std::type_identity_t<Parameters>&... arguments) {
+  void* addresses[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
+  launch(reinterpret_cast<const void*>(kernel), grid, queue, addresses);
 }
 
 template <class T>

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <sstream>
 #include <string>
 
 #include "common/check.h"
@@ -77,7 +76,7 @@ float check_scale(std::optional<double> given, int dim) {
   const double scale = given.value_or(1 / std::sqrt(dim));
   constexpr double kLargest = 0x1p60;
   if (std::isnan(scale) || std::abs(scale) > kLargest) {
-    reject(kOperation, "scale", "be a finite number within 2^60 of zero", (std::ostringstream() << scale).str());
+    reject(kOperation, "scale", "be a finite number within 2^60 of zero", to_string(scale));
   }
   return static_cast<float>(scale);
 }

@@ -11,8 +11,13 @@ namespace sidelong::pair {
 
 Kernel choose_kernel(const Problem& problem, const Hardware& hardware, std::string_view forced) {
   const Kernel kernel = select_kernel(kOperation, hardware, forced);
-  if (kernel != Kernel::kSm90) return kernel;
+  if (!is_gpu(kernel)) return kernel;
 
+  if (kernel != Kernel::kSm90) {
+    reject(kOperation, "the GPU",
+           "run the sm90 kernels, for compute capability 9.0 (H100, H200), as there are no others yet",
+           "sm80 on " + capability_of(hardware));
+  }
   if (problem.q.type == DataType::kFloat32) {
     reject(kOperation, "q", "be float16 or bfloat16 on a GPU, as there is no float32 GPU kernel yet (use autocast)",
            to_string(problem.q.type));

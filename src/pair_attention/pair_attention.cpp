@@ -1,7 +1,7 @@
 // The public functions: check, choose a kernel, measure the workspace, run.
 #include "sidelong/pair_attention.h"
 
-#include "common/check.h"
+#include "common/pass.h"
 #include "common/target.h"
 #include "cpu/levels.h"
 #include "pair_attention/arguments.h"
@@ -28,7 +28,7 @@ class Call {
       target_.fill(p_.out, 0);
       target_.fill(p_.stats, -kInfinity);
       target_.fill(p_.lse, -kInfinity);
-    } else if (kernel_ != Kernel::kSm90) {
+    } else if (!is_gpu(kernel_)) {
       cpu::at_level(kernel_, [&]<Kernel Level>() { pair::cpu_forward<Level>(p_, context_, arena, run); });
     } else if constexpr (cuda::kBuilt) {
       pair::sm90::forward(p_, target_.queue, arena, run);
@@ -39,7 +39,7 @@ class Call {
     if (!has_scores()) {
       if (!run) return;
       for (const Strided* gradient : {&g.q, &g.k, &g.v, &g.pair_bias, &g.key_mask, &g.gate}) target_.fill(*gradient, 0);
-    } else if (kernel_ != Kernel::kSm90) {
+    } else if (!is_gpu(kernel_)) {
       cpu::at_level(kernel_, [&]<Kernel Level>() { pair::cpu_backward<Level>(p_, g, context_, arena, run); });
     } else if constexpr (cuda::kBuilt) {
       pair::sm90::backward(p_, g, context_.deterministic, target_.queue, arena, run);
@@ -54,20 +54,6 @@ class Call {
   Target target_;
   Kernel kernel_;
 };
-
-template <class Pass>
-std::size_t measure(const Pass& pass) {
-  Arena arena;
-  pass(arena, false);
-  return arena.required();
-}
-
-template <class Pass>
-void run_in(Workspace workspace, const Pass& pass) {
-  check_workspace(pair::kOperation, workspace, measure(pass));
-  Arena arena(workspace.data());
-  pass(arena, true);
-}
 
 auto forward_pass(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs, const Context& context) {
   return [call = Call(pair::check_forward(inputs, outputs), inputs.q.device, context)](Arena& arena, bool run) {
@@ -96,7 +82,7 @@ std::size_t pair_attention_workspace(const PairAttentionInputs& inputs, const Pa
 
 void pair_attention(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs, const Context& context,
                     Workspace workspace) {
-  run_in(workspace, forward_pass(inputs, outputs, context));
+  run_in(pair::kOperation, workspace, forward_pass(inputs, outputs, context));
 }
 
 std::size_t pair_attention_backward_workspace(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs,
@@ -106,7 +92,7 @@ std::size_t pair_attention_backward_workspace(const PairAttentionInputs& inputs,
 
 void pair_attention_backward(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs,
                              const PairAttentionGradients& gradients, const Context& context, Workspace workspace) {
-  run_in(workspace, backward_pass(inputs, outputs, gradients, context));
+  run_in(pair::kOperation, workspace, backward_pass(inputs, outputs, gradients, context));
 }
 
 }  // namespace sidelong

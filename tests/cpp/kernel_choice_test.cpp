@@ -40,7 +40,8 @@ TEST(KernelChoice, OtherGpuCallsSayWhatIsMissing) {
   EXPECT_THAT(choosing(DataType::kFloat32, 16, 90), is_rejected_with("no float32 GPU kernel"));
   EXPECT_THAT(choosing(DataType::kFloat16, 65, 90), is_rejected_with("no wider GPU kernel yet, got 65"));
   EXPECT_THAT(choosing(DataType::kFloat16, 16, 80), is_rejected_with("compute capability 9.0"));
-  EXPECT_THAT(choosing(DataType::kFloat16, 16, 120), is_rejected_with("got 12.0"));
+  EXPECT_THAT(choosing(DataType::kFloat16, 16, 120), is_rejected_with("got sm80 on 12.0"));
+  EXPECT_THAT(choosing(DataType::kFloat16, 16, 75), is_rejected_with("8.0 or more, got 7.5"));
   EXPECT_THAT(choosing(DataType::kFloat16, 16, 0), is_rejected_with("this build has no GPU kernels"));
 }
 

@@ -73,6 +73,21 @@ def assert_accurate(name, ours, plain, exact, magnitude, dtype, ordinary):
         assert relative <= allowed, f"{name}: relative L2 error {relative:.3g}, allowed {allowed:.3g}"
 
 
+def compare_with(reference, magnitudes, ours, inputs, grads, ordinary):
+    """Holds `differentiate`'s results to the rules. `magnitudes` gives, by name, the size of each one's terms."""
+    wanted = [name for name in ours if name not in grads]
+    wide_inputs = {name: widen(x) for name, x in inputs.items()}
+    wide_grads = {name: widen(x) for name, x in grads.items()}
+    plain = differentiate(reference, inputs, grads, wanted)
+    exact = differentiate(reference, wide_inputs, wide_grads, wanted)
+    sizes = magnitudes(wide_inputs, wide_grads)
+    # The type is that of the least precise tensor that the call rounds to.
+    dtype = max((x.dtype for x in grads.values()), key=lambda each: torch.finfo(each).eps)
+    for name in ours:
+        rounding = max(dtype, ours[name].dtype, key=lambda each: torch.finfo(each).eps)
+        assert_accurate(name, ours[name], plain[name], exact[name], sizes[name], rounding, ordinary)
+
+
 def assert_same_bits(first, second):
     assert first.keys() == second.keys()
     for name in first:

@@ -4,7 +4,7 @@ import torch
 
 import sidelong
 from sidelong import reference
-from support import assert_accurate, differentiate, widen
+from support import compare_with, differentiate
 
 
 def make_inputs(backend, batch=(1,), rows=3, heads=2, queries=70, keys=None, dim=32, mask="bool", gate=False):
@@ -59,14 +59,7 @@ def magnitudes(inputs, grads):
 
 
 def compare(ours, inputs, grads, ordinary=True):
-    wanted = [name for name in ours if name not in grads]
-    wide_inputs = {name: widen(x) for name, x in inputs.items()}
-    wide_grads = {name: widen(x) for name, x in grads.items()}
-    plain = differentiate(reference.pair_attention, inputs, grads, wanted)
-    exact = differentiate(reference.pair_attention, wide_inputs, wide_grads, wanted)
-    sizes = magnitudes(wide_inputs, wide_grads)
-    for name in ours:
-        assert_accurate(name, ours[name], plain[name], exact[name], sizes[name], inputs["q"].dtype, ordinary)
+    compare_with(reference.pair_attention, magnitudes, ours, inputs, grads, ordinary)
 
 
 def check(inputs, grads=None, wanted=None, ordinary=True, function=sidelong.pair_attention):

@@ -37,6 +37,8 @@ def replay_ms(work: Work, repeats: int) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
+    # A capture frees cached memory. For some tens of milliseconds after that, memory is up to 15% slower.
+    time.sleep(0.15)
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in events:

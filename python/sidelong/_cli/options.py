@@ -27,11 +27,12 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if sidelong has kernels for it")
 
 
-def choose_device(name: str | None) -> torch.device:
-    if name != "cpu" and sidelong.available_kernels("cuda"):
+def choose_device(name: str | None, family: str) -> torch.device:
+    """`family` is the GPU kernel family that the command needs."""
+    if name != "cpu" and family in sidelong.available_kernels("cuda"):
         return torch.device("cuda")
     if name == "cuda":
-        raise SystemExit("--device cuda needs a GPU that sidelong has kernels for, and `sidelong info` finds none")
+        raise SystemExit(f"--device cuda needs a GPU that runs the {family} kernels, and `sidelong info` finds none")
     if name is None and torch.cuda.is_available():
-        print(f"sidelong has no kernels for the {torch.cuda.get_device_name()}; using the CPU.", file=sys.stderr)
+        print(f"The {torch.cuda.get_device_name()} cannot run the {family} kernels; using the CPU.", file=sys.stderr)
     return torch.device("cpu")

@@ -35,13 +35,10 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
   }
   // Predicated, because a branch would split the arithmetic around it into blocks that cannot overlap.
-  SIDELONG_DEVICE void arrive_once_a_warp(bool when = true) const {
-    __syncwarp();
-    asm volatile(
-        "{.reg .pred one; elect.sync _|one, 0xffffffff; setp.ne.and.b32 one, %1, 0, one;"
-        " @one mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(at),
-        "r"(static_cast<int>(when))
-        : "memory");
+  SIDELONG_DEVICE void arrive(bool when = true) const {
+    asm volatile("{.reg .pred now; setp.ne.b32 now, %1, 0; @now mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(at),
+                 "r"(static_cast<int>(when))
+                 : "memory");
   }
   SIDELONG_DEVICE void wait(int parity) const {
     asm volatile(
@@ -63,10 +60,10 @@ struct Ring {
   SIDELONG_DEVICE Barrier full() const { return {barriers + kBarrierBytes * slot}; }
   SIDELONG_DEVICE Barrier empty() const { return {full().at + 8}; }
 
-  SIDELONG_DEVICE void init(int reading_warps) const {
+  SIDELONG_DEVICE void init(int readers) const {
     for (Ring each = *this; each.slot < slots; ++each.slot) {
       each.full().init(1);
-      each.empty().init(reading_warps);
+      each.empty().init(readers);
     }
   }
   SIDELONG_DEVICE void wait_until_full() const { full().wait(parity); }

@@ -26,8 +26,8 @@ SIDELONG_DEVICE void add_mask_gradient(const SweepParameters& p, const Item& ite
   float sums[2] = {};
 #pragma unroll
   for (int i = 0; i < kThreadScores; ++i) sums[side_of(i)] += gradient[i];
-  const float upper = sum_across<kQuad>(sums[0]);
-  const float lower = sum_across<kQuad>(sums[1]);
+  const float upper = sum_across(sums[0], kQuad);
+  const float lower = sum_across(sums[1], kQuad);
   const int side = group_thread() % kQuad;
   const int key = item.token() + token_of(group_thread(), side);
   if (side >= 2 || row >= problem.rows || key >= problem.keys) return;

@@ -21,7 +21,7 @@ __global__ void find_offsets_kernel(const __grid_constant__ Problem p, float* of
   for (std::int64_t first = 0; first < p.keys && largest < kMaskLikeBias; first += kWarpSize) {
     const std::int64_t key = first + threadIdx.x % kWarpSize;
     if (key < p.keys) largest = fmaxf(largest, cuda::load(p.pair_bias, start + key * p.pair_bias.stride[4]));
-    largest = cuda::max_across<kWarpSize>(largest);
+    largest = cuda::max_across(largest, kWarpSize);
   }
   if (threadIdx.x % kWarpSize == 0) offsets[line] = bias_offset(largest);
 }

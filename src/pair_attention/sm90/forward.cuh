@@ -27,7 +27,7 @@ struct RunningSoftmax {
     float factor[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      largest[side] = max_across<kQuad>(largest[side]);
+      largest[side] = max_across(largest[side], kQuad);
       factor[side] = fast_exp2(shift[side] - largest[side]);
       shift[side] = largest[side];
       sum[side] *= factor[side];
@@ -73,7 +73,7 @@ SIDELONG_DEVICE void write_row(const SweepParameters& p, const Item& item, int r
 #pragma unroll
     for (int i = 0; i < Dim / 2; ++i) softmax.out[i] *= sigmoid(gate[i]);
   }
-  const float sums[] = {sum_across<kQuad>(softmax.sum[0]), sum_across<kQuad>(softmax.sum[1])};
+  const float sums[] = {sum_across(softmax.sum[0], kQuad), sum_across(softmax.sum[1], kQuad)};
   const auto inverse = [](float sum) { return sum == 0 ? 0 : fast_reciprocal(sum); };
   GlobalTile<T, Dim>(problem.out, item.batch, row, item.head, item.token())
       .store(softmax.out, inverse(sums[0]), inverse(sums[1]));

@@ -76,7 +76,6 @@ void launch_kernel(const SweepArguments& arguments, const Queue& queue) {
   p.scale_log2e = logit_scale(p.problem.scale) * kLog2e;
   plan_rings<L>(p);
   const unsigned blocks = plan_schedule<L>(p, queue.multiprocessors);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   launch(kernel, {blocks, L::kThreads, kSharedBytes}, queue, p);
 }
 

@@ -148,7 +148,7 @@ class Consumer {
         leave_stage();
         release_last_stage();
       }
-      shared_.owned.empty().arrive_once_a_warp();
+      shared_.owned.empty().arrive();
     }
   }
 
@@ -162,7 +162,7 @@ class Consumer {
   SIDELONG_DEVICE Item finish_item() {
     const Item finished = item();
     release_last_stage();
-    shared_.owned.empty().arrive_once_a_warp();
+    shared_.owned.empty().arrive();
     return finished;
   }
 
@@ -171,7 +171,7 @@ class Consumer {
     last_stage_ = shared_.stages.empty();
     shared_.stages.advance();
   }
-  SIDELONG_DEVICE void release_last_stage(bool when = true) const { last_stage_.arrive_once_a_warp(when); }
+  SIDELONG_DEVICE void release_last_stage(bool when = true) const { last_stage_.arrive(when); }
 
   SIDELONG_DEVICE Operand owned(int tensor, int row) const {
     return origin_ + (shared_.owned_offset() + group_ * L::kTileBytes) +
@@ -233,9 +233,10 @@ SIDELONG_DEVICE void run_pipeline(const SweepParameters& p, Work work) {
   extern __shared__ __align__(1024) std::byte memory[];
   const SharedMemory<L> shared{p, static_cast<SharedAddress>(__cvta_generic_to_shared(memory))};
   if (threadIdx.x == 0) {
-    constexpr int kConsumerWarps = L::kGroups * kGroupThreads / kWarpSize;
-    shared.owned.init(kConsumerWarps);
-    shared.stages.init(kConsumerWarps);
+    // Every reader arrives, not one for each warp: racecheck can then see that the reads have finished.
+    constexpr int kReaders = L::kGroups * kGroupThreads;
+    shared.owned.init(kReaders);
+    shared.stages.init(kReaders);
   }
   if (threadIdx.x < 8) {
     store_shared(shared.base + shared.kConstantTermsAt + threadIdx.x * sizeof(Terms),

@@ -28,7 +28,7 @@ __global__ void key_terms_kernel(const __grid_constant__ Problem p, const TermsA
   if (mask && mask.type != DataType::kBool) {
     float largest = -kInfinity;
     for (unsigned key = threadIdx.x; key < p.keys; key += blockDim.x) largest = fmaxf(largest, mask_at(key));
-    largest = cuda::max_across<kWarpSize>(largest);
+    largest = cuda::max_across(largest, kWarpSize);
     if (threadIdx.x % kWarpSize == 0) warp_largest[threadIdx.x / kWarpSize] = largest;
     __syncthreads();
     for (const float each : warp_largest) largest = fmaxf(largest, each);
@@ -86,7 +86,7 @@ __global__ void query_terms_kernel(const __grid_constant__ Problem p, const __gr
     *vector(gated) = grad_gated;
     if (g.gate) *vector(g.gate) = grad_gate;
   }
-  delta = cuda::sum_across<kQuad>(delta);
+  delta = cuda::sum_across(delta, kQuad);
   if (threadIdx.x % kQuad != 0) return;
   if (inside && g.lse) delta -= *g.lse.at<float>(batch, row, head, query);
   terms.tile(batch, head, tile, row)[threadIdx.x / kQuad] =

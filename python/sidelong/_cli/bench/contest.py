@@ -18,26 +18,35 @@ class WrongResultError(Exception):
     pass
 
 
-def largest_error(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
-    pairs = zip(found, exact, strict=True)
-    errors = [(x.to(y.dtype) - y).norm() / y.norm().clamp(min=1) for x, y in pairs]
-    return torch.stack(errors).max().item()
+def compile_afresh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For fixed shapes, as if nothing had been compiled before."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def measure_pass(work: Callable[[], Sequence[Tensor]], exact: Sequence[Tensor], floor: float, repeats: int) -> Result:
+def check_results(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    """Returns the largest relative L2 error."""
+    errors = [(x.to(y.dtype) - y).norm() / y.norm().clamp(min=1e-3) for x, y in zip(found, exact, strict=True)]
+    error = torch.stack(errors).max().item()
+    if not error <= TOLERANCE[found[0].dtype]:
+        raise WrongResultError(f"its relative error against the reference is {error:.2g}")
+    return error
+
+
+def measure_pass(
+    work: Callable[[], Sequence[Tensor]], exact: Sequence[Tensor], floor: float | None, repeats: int
+) -> Result:
     """`work` returns tensors to compare with `exact`, and holds no others."""
     found = work()
-    dtype, device, result_bytes = found[0].dtype, found[0].device, sum(x.nbytes for x in found)
-    error = largest_error(found, exact)
-    if not error <= TOLERANCE[dtype]:
-        raise WrongResultError(f"its relative error against the reference is {error:.2g}")
+    device, result_bytes = found[0].device, sum(x.nbytes for x in found)
+    error = check_results(found, exact)
     del found
     peak = peak_bytes(work, device)
     result = {"error": error, "peak_bytes": peak, "extra_bytes": peak - result_bytes}
     result["ms"] = result["call_ms"] = call_ms(work, device, repeats)
     if device.type == "cuda":
         result["ms"] = replay_ms(work, repeats)
-    return result | {"over_floor": result["ms"] / floor}
+    return result if floor is None else result | {"over_floor": result["ms"] / floor}
 
 
 def attempt(measure: Callable[[], Result], excused: bool) -> Result:

@@ -10,44 +10,27 @@ from torch import Tensor
 import sidelong
 from sidelong import reference
 from sidelong._cli.bench.contest import Result, attempt, measure_pass
+from sidelong._cli.bench.flags import add_flags, settings_from
 from sidelong._cli.bench.floor import floor_ms
 from sidelong._cli.bench.pair_peers import CONTENDERS
-from sidelong._cli.bench.pair_shapes import DEFAULTS, LAYERS, Case, Shape, make_case, parse_shape
+from sidelong._cli.bench.pair_shapes import DEFAULTS, LAYERS, Case, Shape, make_case, make_shape
 from sidelong._cli.bench.report import PASSES, Report
-from sidelong._cli.options import add_device, choose_device, new_file, positive
 
 REFERENCE_SCORES = 1 << 24  # how many the float64 reference holds at a time
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    peers = [name for name in CONTENDERS if name != "sidelong"]
-    shapes_help = f"as triangle-384; the layers are {', '.join(LAYERS)} (default: each, at usual lengths)"
-    parser.add_argument("--shapes", nargs="+", type=parse_shape, metavar="LAYER[-LENGTH]", help=shapes_help)
-    peers_help = f"any of {', '.join(peers)} (default: all)"
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, metavar="PEER", help=peers_help)
-    add_device(parser)
-    dtype_help = "default: bfloat16 on a GPU, float32 on a CPU"
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help=dtype_help)
-    parser.add_argument("--kernel", default="", help="force one of the kernels that `sidelong info` lists")
-    parser.add_argument("--repeats", type=positive, help="timed calls (default: 21 on a GPU, 5 on a CPU)")
-    parser.add_argument("--json", type=new_file, metavar="FILE", help="also write the results here")
+    add_flags(parser, LAYERS, (name for name in CONTENDERS if name != "sidelong"))
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
-    device = choose_device(options.device)
-    on_gpu = device.type == "cuda"
-    dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
-    repeats = options.repeats or (21 if on_gpu else 5)
-    with sidelong.force_kernel(options.kernel):
-        probe = torch.empty(1, 1, 1, 8, dtype=dtype, device=device)
-        try:
-            sidelong.kernel_for(sidelong.pair_attention, probe, probe, probe)
-        except ValueError as error:
-            raise SystemExit(str(error)) from None
-        report = Report("pair-attention", device, dtype, options.json)
-        for shape in options.shapes or map(parse_shape, DEFAULTS[device.type]):
-            report.add(compare(shape, make_case(shape, dtype, device), options.peers, repeats))
+    with settings_from(options, "sm90", lambda x: sidelong.kernel_for(sidelong.pair_attention, x, x, x)) as settings:
+        report = Report("pair-attention", settings)
+        for layer, length in options.shapes or DEFAULTS[settings.device.type]:
+            shape = make_shape(layer, length)
+            case = make_case(shape, settings.dtype, settings.device)
+            report.add(compare(shape, case, settings.peers, settings.repeats))
 
 
 def compare(shape: Shape, case: Case, peers: list[str], repeats: int) -> Result:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import sidelong
 from sidelong import reference
 from sidelong._cli import eager
+from sidelong._cli.bench.contest import compile_afresh
 from sidelong._cli.bench.pair_shapes import Case
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -26,11 +26,6 @@ def _unchanged(x: Tensor) -> Tensor:
 class Contender:
     attend: Attend  # of q, k, v and the pair bias
     swap: Callable[[Tensor], Tensor] = _unchanged  # turns sidelong's axes into its own, and back
-
-
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    torch.compiler.reset()
-    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def _with_mask(function: Callable[..., Tensor], mask: Tensor) -> Contender:
@@ -52,7 +47,7 @@ def _flex(case: Case) -> Contender:
         assert isinstance(out, Tensor)
         return out.view(q.shape)
 
-    compiled = _compile(attend)
+    compiled = compile_afresh(attend)
 
     def checked(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         if q.is_cpu and q.requires_grad:
@@ -103,7 +98,7 @@ CONTENDERS: dict[str, Callable[[Case], Contender]] = {
     "sidelong": lambda case: _with_mask(sidelong.pair_attention, case.key_mask),
     "flex": _flex,
     "sdpa": _sdpa,
-    "compile": lambda case: _with_mask(_compile(reference.pair_attention), case.key_mask),
+    "compile": lambda case: _with_mask(compile_afresh(reference.pair_attention), case.key_mask),
     "eager": lambda case: _with_mask(eager.pair_attention, case.key_mask),
     "cuequivariance": _cuequivariance,
     "trifast": _trifast,

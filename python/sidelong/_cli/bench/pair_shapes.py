@@ -1,7 +1,5 @@
 """The shapes that models give pair attention, and random inputs of each."""
 
-import argparse
-import re
 from dataclasses import dataclass
 
 import torch
@@ -45,24 +43,18 @@ LAYERS: dict[str, tuple[int, int | None, int, int, int]] = {
     "t5": (1, 32, 8, 64, 512),
 }
 
-DEFAULTS = {
-    "cuda": ["triangle-256", "triangle-301", "triangle-384", *LAYERS],
+DEFAULTS: dict[str, list[tuple[str, int | None]]] = {
+    "cuda": [("triangle", 256), ("triangle", 301), ("triangle", 384), *((layer, None) for layer in LAYERS)],
     "cpu": [
-        *("triangle-256", "msa-row-256", "extra-msa-64", "template-256", "single-384"),
-        *("diffusion-256", "atom", "msa-column-128", "t5-256"),
+        *((layer, 256) for layer in ("triangle", "msa-row", "template", "diffusion", "t5")),
+        *(("extra-msa", 64), ("single", 384), ("atom", 128), ("msa-column", 128)),
     ],
 }
 
 
-def parse_shape(text: str) -> Shape:
-    match = re.fullmatch(r"(.+?)(?:-([1-9][0-9]*))?", text)
-    if match is None or match[1] not in LAYERS:
-        raise argparse.ArgumentTypeError(
-            f"must be LAYER or LAYER-LENGTH, with one of {', '.join(LAYERS)}, got {text!r}"
-        )
-    layer = match[1]
-    batch, rows, heads, dim, length = LAYERS[layer]
-    length = int(match[2] or length)
+def make_shape(layer: str, length: int | None) -> Shape:
+    batch, rows, heads, dim, usual_length = LAYERS[layer]
+    length = length or usual_length
     queries = 32 if layer == "atom" else length
     return Shape(f"{layer}-{length}", batch, rows or length, heads, queries, length, dim, layer != "msa-column")
 

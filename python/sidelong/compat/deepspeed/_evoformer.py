@@ -11,8 +11,6 @@ from sidelong._library import call, ops
 from sidelong._pair_attention import pair_attention
 from sidelong._pair_attention_autograd import Inputs
 
-__all__ = ["DS4Sci_EvoformerAttention", "attention", "attention_bwd"]
-
 
 def DS4Sci_EvoformerAttention(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[Tensor | None]) -> Tensor:
     """Replaces the function of this name in `deepspeed.ops.deepspeed4science`.

@@ -1,0 +1,57 @@
+"""The flags that every benchmark has."""
+
+import argparse
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import sidelong
+from sidelong._cli.options import add_device, choose_device, new_file, positive
+
+
+def add_flags(parser: argparse.ArgumentParser, kinds: Iterable[str], peers: Iterable[str]) -> None:
+    kinds, peers = list(kinds), list(peers)
+
+    def shape(text: str) -> tuple[str, int | None]:
+        match = re.fullmatch(r"(.+?)(?:-([1-9][0-9]*))?", text)
+        if match is None or match[1] not in kinds:
+            raise argparse.ArgumentTypeError(f"must be KIND or KIND-SIZE, with one of {', '.join(kinds)}, got {text!r}")
+        return match[1], None if match[2] is None else int(match[2])
+
+    shapes_help = f"the kinds are {', '.join(kinds)} (default: each, at usual sizes)"
+    parser.add_argument("--shapes", nargs="+", type=shape, metavar="KIND[-SIZE]", help=shapes_help)
+    peers_help = f"any of {', '.join(peers)} (default: all)"
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, metavar="PEER", help=peers_help)
+    add_device(parser)
+    dtype_help = "default: bfloat16 on a GPU, float32 on a CPU"
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help=dtype_help)
+    parser.add_argument("--kernel", default="", help="force one of the kernels that `sidelong info` lists")
+    parser.add_argument("--repeats", type=positive, help="timed calls (default: 21 on a GPU, 5 on a CPU)")
+    parser.add_argument("--json", type=new_file, metavar="FILE", help="also write the results here")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    peers: list[str]
+    repeats: int
+    json: Path | None
+
+
+@contextmanager
+def settings_from(options: argparse.Namespace, family: str, probe: Callable[[torch.Tensor], str]) -> Iterator[Settings]:
+    """Forces the kernel, if asked. `probe` names the kernel for a small tensor, so that a refusal comes at once."""
+    device = choose_device(options.device, family)
+    on_gpu = device.type == "cuda"
+    dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
+    with sidelong.force_kernel(options.kernel):
+        try:
+            probe(torch.empty(1, 1, 1, 8, dtype=dtype, device=device))
+        except ValueError as error:
+            raise SystemExit(str(error)) from None
+        yield Settings(device, dtype, options.peers, options.repeats or (21 if on_gpu else 5), options.json)

@@ -1,0 +1,92 @@
+"""The residual epilogue: the public functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sidelong import _kernels
+from sidelong._arguments import check_number, check_tensors
+from sidelong._library import call, ops
+from sidelong._residual_autograd import MAX_TERMS, add, normalize
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def residual_add(
+    terms: Sequence[Tensor], scales: Sequence[float] | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`sum(scale * term)`, in float32 and rounded once, in one pass over memory.
+
+    Args:
+        terms: One to five tensors, each a full `[..., hidden]` one or a `[hidden]` bias, in any float types.
+        scales: One number for each term; 1 by default.
+        out: Where to write the total. It may be one of the terms.
+
+    Returns:
+        The total, in the widest type among the full terms.
+    """
+    if out is not None:
+        check_tensors("residual_add", {}, {"out": out})
+    return add(*_prepare("residual_add", terms, scales), _kernels.forced, out)
+
+
+def residual_norm(
+    terms: Sequence[Tensor],
+    scales: Sequence[float] | None = None,
+    *,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    rms: bool = False,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`residual_add`, and a LayerNorm or RMSNorm of its total, in the same pass.
+
+    Args:
+        terms: As for `residual_add`.
+        scales: As for `residual_add`.
+        weight: `[hidden]`, in any float type.
+        bias: Like `weight`.
+        eps: Added to the variance.
+        rms: RMSNorm in place of LayerNorm.
+        dtype: The type of `normed`; by default the narrowest among the full terms.
+
+    Returns:
+        `(normed, total)`.
+    """
+    check_tensors("residual_norm", {"weight": weight}, {"bias": bias})
+    check_number("residual_norm", "eps", eps)
+    if dtype is not None and dtype not in _FLOATS:
+        raise ValueError(f"residual_norm: dtype must be float16, bfloat16 or float32, got {dtype}")
+    return normalize(*_prepare("residual_norm", terms, scales), _kernels.forced, weight, bias, eps, bool(rms), dtype)
+
+
+def _choose_kernel(terms: Sequence[Tensor], scales: Sequence[float] | None = None, **_: Any) -> str:
+    return str(call(ops._residual_kernel, *_prepare("residual_add", terms, scales), _kernels.forced))
+
+
+_kernels.choosers[residual_add] = _kernels.choosers[residual_norm] = _choose_kernel
+
+
+def _prepare(
+    operation: str, terms: Sequence[Tensor], scales: Sequence[float] | None
+) -> tuple[list[Tensor], list[float]]:
+    if not isinstance(terms, (list, tuple)):
+        raise TypeError(f"{operation}: terms must be a list of tensors, got {type(terms).__name__}")
+    if not 1 <= len(terms) <= MAX_TERMS:
+        raise ValueError(f"{operation}: terms must hold one to five tensors, got {len(terms)}")
+    for i, term in enumerate(terms):
+        if not isinstance(term, Tensor):
+            check_tensors(operation, {f"terms[{i}]": term}, {})
+    if scales is None:
+        return list(terms), [1.0] * len(terms)
+    if not isinstance(scales, (list, tuple)):
+        raise TypeError(f"{operation}: scales must be a list of numbers, got {type(scales).__name__}")
+    if len(scales) != len(terms):
+        raise ValueError(f"{operation}: scales must hold a number for each of {len(terms)} terms, got {len(scales)}")
+    for i, scale in enumerate(scales):
+        if not isinstance(scale, float):
+            check_number(operation, f"scales[{i}]", scale)
+    return list(terms), list(scales)

@@ -1,0 +1,81 @@
+"""Masked softmax: the public function."""
+
+from numbers import Integral
+from typing import Literal
+
+from torch import Tensor
+
+from sidelong import _kernels
+from sidelong._arguments import check_number, check_tensors
+from sidelong._library import call, ops
+from sidelong._softmax_autograd import Options, apply_softmax
+
+Window = tuple[int | None, int | None]
+Align = Literal["bottom_right", "top_left"]
+
+
+def softmax(
+    x: Tensor,
+    *,
+    scale: float = 1.0,
+    causal: bool = False,
+    window: Window | None = None,
+    mask: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    align: Align = "bottom_right",
+    out: Tensor | None = None,
+) -> Tensor:
+    """A softmax over the last axis, after the scale, the soft cap and the masks, in that order.
+
+    Hidden positions get exactly 0, in the output and in the gradient, whatever `x` holds there.
+
+    Args:
+        x: `[..., queries, keys]`, in float16, bfloat16 or float32.
+        scale: Any finite number.
+        causal: Each query sees the keys up to the diagonal.
+        window: How many keys are visible `(left, right)` of the diagonal; None or -1 leaves a side unlimited.
+        mask: Broadcasts to `x`. Boolean (True attends), or added, in `x`'s type or float32.
+        softcap: Logits become `softcap * tanh(logit / softcap)`.
+        sinks: `[heads]`, for `x` of `[..., heads, queries, keys]`: one more logit, in the denominator only.
+        align: Which corner the diagonal runs through. A KV cache needs the bottom right.
+        out: Where to write the result. It may be `x`, except under `softcap` when `x` needs a gradient.
+    """
+    check_tensors("softmax", {"x": x}, {"mask": mask, "sinks": sinks, "out": out})
+    return apply_softmax(x, mask, sinks, False, make_options(scale, causal, window, softcap, align), out)
+
+
+def _choose_kernel(
+    x: Tensor,
+    *,
+    scale: float = 1.0,
+    causal: bool = False,
+    window: Window | None = None,
+    mask: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    align: Align = "bottom_right",
+    out: Tensor | None = None,
+) -> str:
+    check_tensors("softmax", {"x": x}, {"mask": mask, "sinks": sinks, "out": out})
+    return str(call(ops._softmax_kernel, x, mask, sinks, False, *make_options(scale, causal, window, softcap, align)))
+
+
+_kernels.choosers[softmax] = _choose_kernel
+
+
+def make_options(
+    scale: float, causal: bool, window: Window | None = None, softcap: float | None = None, align: str = "bottom_right"
+) -> Options:
+    check_number("softmax", "scale", scale)
+    if softcap is not None:
+        check_number("softmax", "softcap", softcap)
+    if align not in ("bottom_right", "top_left"):
+        raise ValueError(f"softmax: align must be 'bottom_right' or 'top_left', got {align!r}")
+    left = right = None
+    if window is not None:
+        is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+        if not is_pair or not all(side is None or isinstance(side, (int, Integral)) for side in window):
+            raise TypeError(f"softmax: window must be a pair (left, right) of integers or None, got {window!r}")
+        left, right = (None if side == -1 else side for side in window)
+    return Options(scale, softcap, bool(causal), left, right, align == "top_left", _kernels.forced)

@@ -1,0 +1,19 @@
+"""DeepSpeed's Evoformer attention and its residual epilogue."""
+
+from sidelong.compat.deepspeed._evoformer import DS4Sci_EvoformerAttention, attention, attention_bwd
+from sidelong.compat.deepspeed._residual import (
+    residual_add_bias,
+    residual_add_bias_bf16,
+    residual_add_bias_fp16,
+    residual_add_bias_fp32,
+)
+
+__all__ = [
+    "DS4Sci_EvoformerAttention",
+    "attention",
+    "attention_bwd",
+    "residual_add_bias",
+    "residual_add_bias_bf16",
+    "residual_add_bias_fp16",
+    "residual_add_bias_fp32",
+]

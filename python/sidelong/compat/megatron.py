@@ -1,0 +1,122 @@
+"""Megatron-LM's and Apex's fused softmax extensions.
+
+Call `install()` before the first forward pass. Unlike the originals, these take any length, type and layout.
+"""
+
+import sys
+from functools import cache
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sidelong._arguments import check_tensors
+from sidelong._library import call, ops
+from sidelong._softmax import make_options
+from sidelong._softmax_autograd import apply_softmax
+
+__all__ = [
+    "FusedScaleMaskSoftmax",  # noqa: F822 - made on first use, as it needs megatron-core
+    "generic_scaled_masked_softmax_cuda",
+    "install",
+    "scaled_masked_softmax_cuda",
+    "scaled_softmax_cuda",
+    "scaled_upper_triang_masked_softmax_cuda",
+]
+
+Scale = float | Tensor  # Megatron passes a 0-dimensional CPU tensor
+
+
+def _as_flags(mask: Tensor | None) -> Tensor | None:
+    if mask is not None and mask.dtype not in (torch.bool, torch.uint8):
+        raise ValueError(f"softmax: mask must be bool or uint8, with 1 hiding a key, got {mask.dtype}")
+    return None if mask is None else mask.view(torch.bool)
+
+
+def _make_module(name: str, *, causal: bool = False, masked: bool = False, overwrite_grad: bool = False) -> ModuleType:
+    def forward_with_mask(x: Tensor, mask: Tensor | None, scale: Scale) -> Tensor:
+        check_tensors(name, {"x": x}, {"mask": mask})
+        return apply_softmax(x, _as_flags(mask), None, True, make_options(float(scale), causal))
+
+    def forward(x: Tensor, scale: Scale) -> Tensor:
+        return forward_with_mask(x, None, scale)
+
+    def backward(dy: Tensor, y: Tensor, scale: Scale) -> Tensor:
+        check_tensors(name, {"dy": dy, "y": y}, {})
+        options = make_options(float(scale), causal)
+        if torch.is_grad_enabled() and (dy.requires_grad or y.requires_grad):
+            return ops._softmax_backward(None, y, y.new_empty(0), dy, *options, True, None, False)[0]
+        overwrite = overwrite_grad and dy.is_contiguous()
+        dx = dy if overwrite else torch.empty_like(y)
+        call(ops._softmax_backward_into.default, None, y, None, dy, *options, dx, None, None)
+        if overwrite:
+            torch.autograd.graph.increment_version(dy)
+        return dx
+
+    module = module_from_spec(ModuleSpec(name, None, origin=__name__))
+    vars(module).update(forward=forward_with_mask if masked else forward, backward=backward)
+    if name == "scaled_masked_softmax_cuda":
+        # Megatron fuses only if this divides the batch or the queries.
+        vars(module).update(get_batch_per_block=lambda sq, sk, b, heads: 1)
+    return module
+
+
+def _make_modules(overwrite_grad: bool) -> list[ModuleType]:
+    return [
+        _make_module("scaled_upper_triang_masked_softmax_cuda", causal=True, overwrite_grad=overwrite_grad),
+        _make_module("scaled_masked_softmax_cuda", masked=True, overwrite_grad=overwrite_grad),
+        _make_module("generic_scaled_masked_softmax_cuda", masked=True, overwrite_grad=overwrite_grad),
+        _make_module("scaled_softmax_cuda", overwrite_grad=overwrite_grad),
+    ]
+
+
+(
+    scaled_upper_triang_masked_softmax_cuda,
+    scaled_masked_softmax_cuda,
+    generic_scaled_masked_softmax_cuda,
+    scaled_softmax_cuda,
+) = _make_modules(overwrite_grad=False)
+
+
+def install(*, overwrite_grad: bool = False) -> None:
+    """Makes the four modules importable under their own names, ahead of any that Apex has installed.
+
+    Args:
+        overwrite_grad: Let `backward` write into `dy`, as the originals do. That saves a tensor of memory, and
+            corrupts a gradient that another branch of the graph shares.
+    """
+    sys.modules.update({module.__name__: module for module in _make_modules(overwrite_grad)})
+
+
+@cache
+def _make_subclass() -> type:
+    from megatron.core.fusions import fused_softmax
+
+    class FusedScaleMaskSoftmax(fused_softmax.FusedScaleMaskSoftmax):  # type: ignore[misc]
+        """Megatron's module without its limits on shapes and types. It needs no `install()`.
+
+        The causal mask, `window_size`, `mask` and `softmax_offset` all apply together, in one kernel.
+        """
+
+        def is_kernel_available(self, *_: object) -> bool:
+            return bool(self.scaled_masked_softmax_fusion)
+
+        def forward(self, input: Tensor, mask: Tensor | None, softmax_offset: Tensor | None = None) -> Tensor:
+            if not self.is_kernel_available():
+                return super().forward(input, mask, softmax_offset)
+            scale = 1.0 if self.scale is None else self.scale
+            options = make_options(scale, self.attn_mask_type.name == "causal", self.window_size)
+            sinks = None if softmax_offset is None else softmax_offset.to(input.device).flatten()
+            return apply_softmax(input, _as_flags(mask), sinks, True, options)
+
+    FusedScaleMaskSoftmax.__qualname__ = FusedScaleMaskSoftmax.__name__  # where pickle looks for it
+    return FusedScaleMaskSoftmax
+
+
+def __getattr__(name: str) -> Any:
+    if name == "FusedScaleMaskSoftmax":
+        return _make_subclass()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "sidelong/core.h"
+
+namespace sidelong {
+
+bool is_same_view(const TensorView& a, const TensorView& b);
+
+// False if the tensors lie apart, or interleave as slices of one tensor do. True if they have an element in
+// common, and for the rare layouts where this cannot be told quickly.
+bool may_overlap(const TensorView& a, const TensorView& b);
+
+}  // namespace sidelong

@@ -1,0 +1,247 @@
+// The residual's backward pass. A thread owns one slot of columns and walks down the rows, so that its sums over
+// rows stay in registers. Each team leaves its sums in the workspace, and a last kernel adds them in order.
+//
+// Undoing a norm takes two means over the row. A team that spans the row reduces them on the way. For rows wider
+// than a team can be, a kernel before this one finds them.
+#include "residual/cuda/access.cuh"
+
+namespace sidelong::residual {
+namespace {
+
+// A thread holds the next row in registers, which is too little to cover the latency of memory while a norm's
+// barrier keeps its block in step. So a few threads ask L2 for the row this many steps ahead.
+constexpr int kPrefetchSteps = 2;
+
+// Over a row, of the weighted gradient and of that times the standardized total.
+struct Sums {
+  float plain = 0;
+  float along = 0;
+
+  // Odd lanes carry one sum and even lanes the other, which halves the shuffles.
+  SIDELONG_DEVICE Sums across(int lanes) const {
+    if (lanes == 1) return *this;
+    const bool odd = threadIdx.x % 2 != 0;
+    float own = (odd ? along : plain) + __shfl_xor_sync(cuda::kFullWarp, odd ? plain : along, 1);
+#pragma unroll
+    for (int step = 2; step < cuda::kWarpSize; step *= 2) {
+      const float other = __shfl_xor_sync(cuda::kFullWarp, own, step);
+      if (step < lanes) own += other;
+    }
+    const float other = __shfl_xor_sync(cuda::kFullWarp, own, 1);
+    return odd ? Sums{other, own} : Sums{own, other};
+  }
+};
+
+// What one step reads, as it lies in memory. Past `count` it is zero.
+template <bool HasNorm, Access How, DataType Known = DataType::kOther>
+struct Loaded {
+  using Row = Line<How, Known>;
+
+  AnySlot grad_total = {};
+  AnySlot grad_normed = {};
+  AnySlot total = {};
+  float mean = 0;
+  float inverse = 0;
+
+  SIDELONG_DEVICE Loaded(const Backward& p, std::int64_t row, int column) {
+    const int count = p.hidden - column;
+    if (row >= p.rows || count <= 0) return;
+    if (p.grad_total) Row::of(p.grad_total, row).load(grad_total, column, count);
+    if constexpr (HasNorm) {
+      Row::of(p.total, row).load(total, column, count);
+      Row::of(p.grad_normed, row).load(grad_normed, column, count);
+      const float* stats = static_cast<const float*>(p.stats.data) + cuda::row_offset<How>(p.stats, row);
+      mean = stats[0];
+      inverse = stats[p.stats.column_stride];
+    }
+  }
+};
+
+// A slot on its way back through the norm.
+struct NormSlot {
+  Values standard;
+  Values grad;
+
+  template <Access How, DataType Known>
+  SIDELONG_DEVICE NormSlot(const Backward& p, const Loaded<true, How, Known>& loaded) {
+    using Row = Line<How, Known>;
+    loaded.total.for_each(Row::type_of(p.total),
+                          [&](int i, float x) { standard[i] = (x - loaded.mean) * loaded.inverse; });
+    loaded.grad_normed.get(Row::type_of(p.grad_normed), grad);
+  }
+
+  SIDELONG_DEVICE void apply_weight(const Values& weight, Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < kSlot; ++i) {
+      grad[i] *= weight[i];
+      sums.plain += grad[i];
+      sums.along = fmaf(grad[i], standard[i], sums.along);
+    }
+  }
+};
+
+template <Access How>
+SIDELONG_DEVICE void load_weight(const Backward& p, int column, Values& weight) {
+  AnySlot slot;
+  Line<How>::of_vector(p.weight).load(slot, column, p.hidden - column);
+  slot.get(p.weight.type, weight);
+}
+
+// A block takes a row.
+__global__ void row_sums_kernel(const __grid_constant__ Backward p, Sums* row_sums) {
+  Sums sums;
+  for (int column = Team::rank() * kSlot; column < p.hidden; column += Team::size() * kSlot) {
+    Values weight;
+    load_weight<Access::kAny>(p, column, weight);
+    NormSlot(p, Loaded<true, Access::kAny>(p, blockIdx.x, column)).apply_weight(weight, sums);
+  }
+  sums = cuda::TeamReducer<Sums>(false)(sums);
+  if (Team::rank() == 0) row_sums[blockIdx.x] = sums;
+}
+
+// The block's columns of a row, 64 bytes or more to a thread.
+template <class Row>
+SIDELONG_DEVICE void prefetch_row(const Backward& p, std::int64_t row) {
+  constexpr unsigned kSlotsEach = 4;
+  const int column = static_cast<int>(blockIdx.y * blockDim.x + threadIdx.x * kSlotsEach) * kSlot;
+  if (threadIdx.x * kSlotsEach >= blockDim.x || row >= p.rows || column >= p.hidden) return;
+  Row::of(p.total, row).prefetch(column);
+  Row::of(p.grad_normed, row).prefetch(column);
+  if (p.grad_total) Row::of(p.grad_total, row).prefetch(column);
+}
+
+// `partials` is [kColumnSums][teams][hidden rounded up to slots].
+template <bool HasNorm, Access How, DataType Known = DataType::kOther>
+__global__ __launch_bounds__(cuda::kMaxTeamThreads, HasNorm || How == Access::kAny ? 1 : 2) void backward_kernel(
+    const __grid_constant__ Backward p, const Sums* row_sums, float* partials) {
+  using Row = Line<How, Known>;
+  cuda::TeamReducer<Sums> reduce(HasNorm && row_sums == nullptr && gridDim.y > 1);
+  const int column = Team::rank() * kSlot;
+  const float per_column = 1 / static_cast<float>(p.hidden);
+  Values weight;
+  if (HasNorm) load_weight<How>(p, column < p.hidden ? column : 0, weight);
+  Values sums[kColumnSums] = {};
+
+  Loaded<HasNorm, How, Known> next(p, Team::index(), column);
+  // All teams of a block take the same number of steps, as they share its barrier.
+  for (std::int64_t row = Team::index(); row - threadIdx.y < p.rows; row += Team::count()) {
+    const Loaded<HasNorm, How, Known> loaded = next;
+    next = Loaded<HasNorm, How, Known>(p, row + Team::count(), column);
+    const int count = row < p.rows ? p.hidden - column : 0;
+    if (HasNorm && How == Access::kAligned) prefetch_row<Row>(p, row + kPrefetchSteps * Team::count());
+
+    Values grad = {};
+    if constexpr (HasNorm) {
+      NormSlot slot(p, loaded);
+#pragma unroll
+      for (int i = 0; i < kSlot; ++i) {
+        sums[kOfWeight][i] = fmaf(slot.grad[i], slot.standard[i], sums[kOfWeight][i]);
+        sums[kOfBias][i] += slot.grad[i];
+      }
+      Sums over_row;
+      slot.apply_weight(weight, over_row);
+      over_row = row_sums != nullptr ? row_sums[min(row, p.rows - 1)] : reduce(over_row);
+      const float mean = p.rms ? 0 : over_row.plain * per_column;
+#pragma unroll
+      for (int i = 0; i < kSlot; ++i) {
+        grad[i] = (slot.grad[i] - mean - slot.standard[i] * (over_row.along * per_column)) * loaded.inverse;
+      }
+    }
+    if (count <= 0) continue;
+    if (p.grad_total) loaded.grad_total.for_each(Row::type_of(p.grad_total), [&](int i, float x) { grad[i] += x; });
+#pragma unroll
+    for (int i = 0; i < kSlot; ++i) sums[kOfTotal][i] += grad[i];
+#pragma unroll
+    for (int t = 0; t < kMaxTerms; ++t) {
+      if (t >= p.full.count) break;
+      Values scaled;
+#pragma unroll
+      for (int i = 0; i < kSlot; ++i) scaled[i] = grad[i] * p.full.list[t].scale;
+      Row::of(p.full.list[t].tensor, row).store(scaled, column, count);
+    }
+  }
+
+#pragma unroll
+  for (int which = 0; which < (HasNorm ? kColumnSums : 1); ++which) {
+    if (column >= p.hidden || !p.wants(which)) continue;
+    const std::int64_t start = (which * Team::count() + Team::index()) * round_up(p.hidden, kSlot);
+    cuda::TypedLine<float, Access::kAligned>{partials + start, 1}.store(sums[which], column);
+  }
+}
+
+// Instructions bound the norm's pass, and types that are known when it is compiled save a third of them.
+auto instance_for(const Backward& p) {
+  using enum DataType;
+  if (p.stats.inner_axes != 0 || !all_aligned(p, p.full, {&p.grad_total, &p.grad_normed})) {
+    return p.weight ? backward_kernel<true, Access::kAny> : backward_kernel<false, Access::kAny>;
+  }
+  if (!p.weight) return backward_kernel<false, Access::kAligned>;
+  const auto all_are = [&p](DataType type) {
+    return p.total.type == type && p.grad_normed.type == type && (!p.grad_total || p.grad_total.type == type) &&
+           std::ranges::all_of(p.full.all(), [type](const Term& term) { return term.tensor.type == type; });
+  };
+  if (all_are(kBFloat16)) return backward_kernel<true, Access::kAligned, kBFloat16>;
+  return all_are(kFloat16) ? backward_kernel<true, Access::kAligned, kFloat16>
+                           : backward_kernel<true, Access::kAligned>;
+}
+
+constexpr int kFinishWarps = 32;
+
+// A block takes 32 columns of one sum, and its warps share the teams.
+__global__ void finish_kernel(const __grid_constant__ Backward p, const float* partials, std::int64_t teams) {
+  __shared__ float by_warp[kFinishWarps][cuda::kWarpSize];
+  const int which = static_cast<int>(blockIdx.y);
+  const int column = static_cast<int>(blockIdx.x * cuda::kWarpSize + threadIdx.x);
+  if (!p.wants(which)) return;
+  float sum = 0;
+  if (column < p.hidden) {
+#pragma unroll 8
+    for (std::int64_t team = threadIdx.y; team < teams; team += kFinishWarps) {
+      sum += partials[(which * teams + team) * round_up(p.hidden, kSlot) + column];
+    }
+  }
+  by_warp[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.y != 0 || column >= p.hidden) return;
+  for (int warp = 1; warp < kFinishWarps; ++warp) sum += by_warp[warp][threadIdx.x];
+  const auto write = [&](const Rows& to, float scale) { cuda::store(to, column * to.column_stride, sum * scale); };
+  if (which != kOfTotal) write(which == kOfWeight ? p.grad_weight : p.grad_bias, 1);
+  for (int t = 0; which == kOfTotal && t < p.biases.count; ++t) write(p.biases.list[t].tensor, p.biases.list[t].scale);
+}
+
+}  // namespace
+
+void gpu_backward(const Backward& problem, Kernel kernel, const cuda::Queue& queue, Arena& arena, bool run) {
+  const Backward& p = problem;
+  const cuda::DeviceGuard guard(queue.device);
+  const auto instance = instance_for(p);
+  const int slots = ceil_div(p.hidden, kSlot);
+  // A row of several blocks takes half-size ones if a cluster can hold them: two rows then share a multiprocessor,
+  // and one works while the other waits for its cluster.
+  constexpr int kHalfBlock = cuda::kMaxTeamThreads / 2;
+  const bool halves =
+      cuda::tune("HALF", 1) && slots > cuda::kMaxTeamThreads && slots <= kHalfBlock * cuda::kMaxClusterBlocks;
+  cuda::Grid grid = cuda::team_grid(p.rows, slots, slots, halves ? kHalfBlock : cuda::kMaxTeamThreads);
+  const bool spans_row = grid.blocks_y <= (kernel == Kernel::kSm90 ? cuda::kMaxClusterBlocks : 1);
+  grid.clustered = grid.clustered && p.weight && spans_row;
+  grid.blocks = std::min(grid.blocks, cuda::resident_blocks(reinterpret_cast<const void*>(instance), grid, queue));
+
+  const std::int64_t teams = grid.blocks * grid.threads_y;
+  Sums* row_sums = p.weight && !spans_row ? arena.take<Sums>(p.rows) : nullptr;
+  float* partials = p.wants_sums() ? arena.take<float>((p.weight ? kColumnSums : 1) * teams * slots * kSlot) : nullptr;
+  if (!run) return;
+
+  if (p.rows > 0) {
+    if (row_sums != nullptr) cuda::launch(row_sums_kernel, {p.rows, cuda::kMaxTeamThreads}, queue, p, row_sums);
+    cuda::launch(instance, grid, queue, p, row_sums, partials);
+  }
+  if (p.wants_sums()) {
+    const cuda::Grid columns{.blocks = ceil_div(p.hidden, cuda::kWarpSize),
+                             .threads = cuda::kWarpSize,
+                             .threads_y = kFinishWarps,
+                             .blocks_y = kColumnSums};
+    cuda::launch(finish_kernel, columns, queue, p, partials, teams);
+  }
+}
+
+}  // namespace sidelong::residual

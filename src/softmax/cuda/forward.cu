@@ -1,0 +1,276 @@
+// The forward pass: one kernel, with the kind of mask as a policy. Keys outside the band are never read.
+#include "softmax/cuda/row.cuh"
+
+namespace sidelong::masked {
+namespace {
+
+// A mask policy names the element type, and applies an element to a logit.
+struct NoMask {
+  using Element = std::uint8_t;
+  static constexpr bool kPresent = false;
+  SIDELONG_DEVICE static float apply(const Problem& /*p*/, float logit, bool /*flag*/) { return logit; }
+};
+
+struct BoolMask {
+  using Element = std::uint8_t;
+  static constexpr bool kPresent = true;
+  SIDELONG_DEVICE static float apply(const Problem& p, float logit, bool flag) {
+    return flag == p.true_hides ? -kInfinity : logit;
+  }
+};
+
+template <class T>
+struct AddedMask {
+  using Element = T;
+  static constexpr bool kPresent = true;
+  SIDELONG_DEVICE static float apply(const Problem& /*p*/, float logit, float added) {
+    return added == -kInfinity ? added : logit + added;
+  }
+};
+
+// The sum of exp(logit - largest) over some keys.
+struct Total {
+  // Finite, so that differences of it are 0 and not NaN.
+  float largest = std::numeric_limits<float>::lowest();
+  float sum = 0;
+
+  SIDELONG_DEVICE Total raised_to(float higher) const { return {higher, sum * cuda::fast_exp(largest - higher)}; }
+  SIDELONG_DEVICE Total with(float logit) const {
+    const Total raised = raised_to(fmaxf(largest, logit));
+    return {raised.largest, raised.sum + cuda::fast_exp(logit - raised.largest)};
+  }
+  SIDELONG_DEVICE Total across(int lanes) const {
+    const Total raised = raised_to(cuda::max_across(largest, lanes));
+    return {raised.largest, cuda::sum_across(raised.sum, lanes)};
+  }
+};
+
+template <class T>
+SIDELONG_DEVICE float soft_cap(const Problem& p, float logit) {
+  return p.softcap * tanh_for<T>(logit * p.inverse_softcap);
+}
+
+// A mask is seldom aligned like x when the length is odd.
+template <class Mask, bool Direct>
+using MaskKeys = cuda::TypedLine<typename Mask::Element, Direct ? Access::kAdjacent : Access::kAny>;
+
+// A thread's share of a chunk: logits at first, then their exponentials.
+template <class T, class Mask, bool Direct>
+class Chunk {
+ public:
+  SIDELONG_DEVICE Chunk(const Problem& p, const Row& row) : p_(p), row_(row) {}
+
+  // Returns the largest of the logits and `largest`. It also writes the zeros of slots that are wholly hidden.
+  SIDELONG_DEVICE float read(int chunk, float largest) {
+    const auto x = Keys<T, Direct>::of(p_.x, row_.index());
+    const auto flags = MaskKeys<Mask, Direct>::of(p_.mask, row_.index());
+    Slot<T> raw[kSlots<Direct>];
+    Slot<typename Mask::Element> mask[kSlots<Direct>];
+#pragma unroll
+    for (int s = 0; s < kSlots<Direct>; ++s) {
+      const int key = Row::slot_key(chunk, s);
+      if (!row_.sees_some(key)) continue;
+      x.load(raw[s], key);
+      if constexpr (Mask::kPresent) flags.load(mask[s], key);
+    }
+    const auto out = Keys<T, Direct>::of(p_.out, row_.index());
+#pragma unroll
+    for (int s = 0; s < kSlots<Direct>; ++s) {
+      const int key = Row::slot_key(chunk, s);
+      if (row_.has_slot(key) && !row_.sees_some(key)) out.store_zeros(key);
+    }
+#pragma unroll
+    for (int s = 0; s < kSlots<Direct>; ++s) {
+      const int key = Row::slot_key(chunk, s);
+      if (!row_.sees_some(key)) continue;
+      Values& logits = values_[s];
+#pragma unroll
+      for (int i = 0; i < kSlot; ++i) logits[i] = raw[s][i] * p_.scale;
+      if (p_.softcap != 0) {
+#pragma unroll
+        for (float& logit : logits) logit = soft_cap<T>(p_, logit);
+      }
+#pragma unroll
+      for (int i = 0; Mask::kPresent && i < kSlot; ++i) logits[i] = Mask::apply(p_, logits[i], mask[s][i]);
+      if (!row_.sees_all(key)) {
+        const unsigned bits = row_.visible_bits(key);
+#pragma unroll
+        for (int i = 0; i < kSlot; ++i) logits[i] = (bits & 1U << i) != 0 ? logits[i] : -kInfinity;
+      }
+#pragma unroll
+      for (const float logit : logits) largest = fmaxf(largest, logit);
+    }
+    return largest;
+  }
+
+  // Returns the sum.
+  SIDELONG_DEVICE float exponentiate(int chunk, float largest) {
+    if (largest == kInfinity) {  // the row is NaN; a visible key must not look hidden to `write`
+#pragma unroll
+      for (Values& values : values_) {
+#pragma unroll
+        for (float& value : values) value = value == -kInfinity ? value : kInfinity;
+      }
+    }
+    float sum = 0;
+#pragma unroll
+    for (int s = 0; s < kSlots<Direct>; ++s) {
+      if (!row_.sees_some(Row::slot_key(chunk, s))) continue;
+#pragma unroll
+      for (float& value : values_[s]) {
+        value = cuda::fast_exp(value - largest);
+        sum += value;
+      }
+    }
+    return sum;
+  }
+
+  SIDELONG_DEVICE void write(int chunk, float factor) {
+    if (isnan(factor)) {
+#pragma unroll
+      for (Values& values : values_) {
+#pragma unroll
+        for (float& value : values) value = value == 0 ? 0 : factor;
+      }
+      factor = 1;
+    }
+    const auto out = Keys<T, Direct>::of(p_.out, row_.index());
+#pragma unroll
+    for (int s = 0; s < kSlots<Direct>; ++s) {
+      const int key = Row::slot_key(chunk, s);
+      if (!row_.sees_some(key)) continue;
+#pragma unroll
+      for (float& value : values_[s]) value *= factor;
+      out.store(values_[s], key);
+    }
+  }
+
+ private:
+  const Problem& p_;
+  const Row& row_;
+  Values values_[kSlots<Direct>];
+};
+
+// A thread's keys in the edges. They are loaded before the body, and not looked at until it has been.
+template <class T, class Mask, bool Direct>
+class Edges {
+ public:
+  SIDELONG_DEVICE Edges(const Problem& p, const Row& row) : p_(p), row_(row) {
+    if (!row.has_edges()) return;
+#pragma unroll
+    for (int e = 0; e < kEdges; ++e) {
+      if (const int key = row.edge_key(e); row.sees(key)) {
+        x_[e] = Keys<T, Direct>::of(p.x, row.index())[key];
+        if constexpr (Mask::kPresent) mask_[e] = MaskKeys<Mask, Direct>::of(p.mask, row.index())[key];
+      }
+    }
+  }
+
+  SIDELONG_DEVICE Total add_to(Total total) {
+    if (!row_.has_edges()) return total;
+#pragma unroll
+    for (int e = 0; e < kEdges; ++e) {
+      logits_[e] = -kInfinity;
+      if (!row_.sees(row_.edge_key(e))) continue;
+      const float scaled = static_cast<float>(x_[e]) * p_.scale;
+      logits_[e] = Mask::apply(p_, p_.softcap != 0 ? soft_cap<T>(p_, scaled) : scaled, mask_[e]);
+      total = total.with(logits_[e]);
+    }
+    return total;
+  }
+
+  SIDELONG_DEVICE void write(float largest, float inverse) const {
+    if (!row_.has_edges()) return;
+#pragma unroll
+    for (int e = 0; e < kEdges; ++e) {
+      if (const int key = row_.edge_key(e); key >= 0) {
+        Keys<T, Direct>::of(p_.out, row_.index())[key] =
+            logits_[e] == -kInfinity ? 0 : cuda::fast_exp(logits_[e] - largest) * inverse;
+      }
+    }
+  }
+
+ private:
+  const Problem& p_;
+  const Row& row_;
+  T x_[kEdges] = {};
+  typename Mask::Element mask_[kEdges] = {};
+  float logits_[kEdges] = {};
+};
+
+// Only two long rows share a multiprocessor, and memory idles while both reduce. So each asks L2 for a row that
+// will start soon: one that is ahead by three quarters of the keys that the GPU holds at once.
+int rows_to_prefetch_ahead(const Problem& p, const cuda::Queue& queue) {
+  constexpr int kBlockKeys = cuda::kMaxTeamThreads * kSlots<true> * kSlot;
+  return p.keys > kBlockKeys / 2 ? queue.multiprocessors * (2 * kBlockKeys * 3 / 4) / p.keys : 0;
+}
+
+template <class T>
+SIDELONG_DEVICE void prefetch_row(const Problem& p, std::int64_t row) {
+  if (row >= p.rows) return;
+  const Visible visible = p.visible(row);
+  const int key = visible.first + Team::rank() * kSlots<true> * kSlot;
+  if (key < visible.end) cuda::prefetch(&Keys<T, true>::of(p.x, row)[key]);
+}
+
+template <class T, class Mask, bool Direct>
+__global__ __launch_bounds__(cuda::kMaxTeamThreads, Direct && sizeof(T) + sizeof(typename Mask::Element) <= 4
+                                                        ? 2
+                                                        : 1) void forward_kernel(const __grid_constant__ Problem p,
+                                                                                 const int rows_ahead) {
+  cuda::TeamReducer<Total> reduce;
+  const Row row(p, p.out, sizeof(T), Direct);
+  Edges<T, Mask, Direct> edges(p, row);
+  Chunk<T, Mask, Direct> chunk(p, row);
+  Total body;
+  int last = row.first_chunk();
+  for (;; last += Row::chunk_step()) {
+    body = body.raised_to(chunk.read(last, body.largest));
+    body.sum += chunk.exponentiate(last, body.largest);
+    if (Direct || !row.has_slot(last + Row::chunk_step())) break;
+  }
+
+  if (Direct && rows_ahead > 0) prefetch_row<T>(p, row.index() + rows_ahead);
+  Total total = reduce(edges.add_to(body));
+  float sink = -kInfinity;
+  if (p.sinks) {
+    sink = cuda::load(p.sinks, p.sinks.offset(row.index()));
+    total = total.with(sink);
+  }
+  const float inverse = total.sum == 0 ? 0 : cuda::fast_reciprocal(total.sum);
+  if (p.sink_weights && row.is_leader()) {
+    *p.sink_weights.row<float>(row.index()) = cuda::fast_exp(sink - total.largest) * inverse;
+  }
+
+  edges.write(total.largest, inverse);
+  chunk.write(last, cuda::fast_exp(body.largest - total.largest) * inverse);
+  for (int earlier = row.first_chunk(); !Direct && earlier < last; earlier += Row::chunk_step()) {
+    chunk.read(earlier, total.largest);
+    chunk.exponentiate(earlier, total.largest);
+    chunk.write(earlier, inverse);
+  }
+}
+
+template <class T, bool Direct>
+auto instance_for(const Rows& mask) {
+  if (!mask) return forward_kernel<T, NoMask, Direct>;
+  if (mask.type == DataType::kBool) return forward_kernel<T, BoolMask, Direct>;
+  return mask.type == DataType::kFloat32 ? forward_kernel<T, AddedMask<float>, Direct>
+                                         : forward_kernel<T, AddedMask<T>, Direct>;
+}
+
+}  // namespace
+
+void gpu_forward(const Problem& problem, Kernel kernel, const cuda::Queue& queue) {
+  const Problem& p = problem;
+  const cuda::DeviceGuard guard(queue.device);
+  const cuda::Grid grid = softmax_grid(p, kernel, has_edges(p, p.out) ? kSlot : 1);
+  const bool direct =
+      fits_one_chunk(p, grid) && cuda::are_aligned_alike(p.x, p.out) && (!p.mask || p.mask.column_stride == 1);
+  cuda::with_float_type(p.out.type, [&]<class T>() {
+    cuda::launch(direct ? instance_for<T, true>(p.mask) : instance_for<T, false>(p.mask), grid, queue, p,
+                 rows_to_prefetch_ahead(p, queue));
+  });
+}
+
+}  // namespace sidelong::masked

@@ -1,0 +1,75 @@
+"""The residual epilogue's comparison with the reference. Terms are named t0 to t4, and a weight means a norm."""
+
+from functools import partial
+
+import torch
+
+import sidelong
+from sidelong import reference
+from support import compare_with, differentiate
+
+
+def run(library, scales=None, **inputs):
+    terms = [inputs.pop(name) for name in sorted(inputs) if name[0] == "t"]
+    return (library.residual_norm if "weight" in inputs else library.residual_add)(terms, scales, **inputs)
+
+
+ours = partial(run, sidelong)
+
+
+def exactly(**inputs):
+    """The reference. In float64 it keeps that type, whatever `dtype` asks for."""
+    if inputs["t0"].dtype == torch.float64:
+        inputs.pop("dtype", None)
+    return run(reference, **inputs)
+
+
+def magnitudes(inputs, grads):
+    terms = {name: x for name, x in inputs.items() if name[0] == "t"}
+    scales = dict(zip(sorted(terms), inputs.get("scales") or [1] * len(terms), strict=True))
+    total = sum(scales[name] * x for name, x in terms.items())
+    result = {"total": sum(abs(scales[name]) * x.abs() for name, x in terms.items())}
+    grad_total = grads["total"].abs()
+    if "weight" in inputs:
+        mean = 0 if inputs.get("rms") else total.mean(-1, keepdim=True)
+        inverse = ((total - mean).square().mean(-1, keepdim=True) + inputs.get("eps", 1e-5)).rsqrt()
+        standard, weight, grad = (total - mean).abs() * inverse, inputs["weight"].abs(), grads["normed"].abs()
+        uncentered = (total.abs() + abs(mean)) * inverse
+        result["normed"] = uncentered * weight + (inputs["bias"].abs() if "bias" in inputs else 0)
+        result["weight"], result["bias"] = (x.sum_to_size(weight.shape) for x in (grad * uncentered, grad))
+        weighted = grad * weight
+        means = weighted.mean(-1, keepdim=True) + standard * (weighted * standard).mean(-1, keepdim=True)
+        grad_total = grad_total + inverse * (weighted + means)
+    return result | {name: (abs(scales[name]) * grad_total).sum_to_size(x.shape) for name, x in terms.items()}
+
+
+def random_grads(inputs):
+    outputs = exactly(**inputs)
+    named = dict(zip(("normed", "total"), outputs, strict=True)) if "weight" in inputs else {"total": outputs}
+    return {name: torch.randn(y.shape, device=y.device).to(y.dtype) for name, y in named.items()}
+
+
+def compare(results, inputs, grads, ordinary=True):
+    compare_with(exactly, magnitudes, results, inputs, grads, ordinary)
+
+
+def check(inputs, grads=None, wanted=None, ordinary=True, function=ours):
+    """Runs both passes, holds every result to the accuracy rules, and returns the results."""
+    grads = grads or random_grads(inputs)
+    results = differentiate(function, inputs, grads, wanted)
+    compare(results, inputs, grads, ordinary)
+    return results
+
+
+def make_inputs(backend, *shape, norm=None):
+    """Two full terms and a bias, with scales. `norm` is "layer", "rms" or None."""
+    hidden = shape[-1]
+    inputs = {
+        "t0": backend.randn(*shape),
+        "t1": backend.randn(hidden),
+        "t2": backend.randn(*shape),
+        "scales": [1, 0.5, -0.25],
+    }
+    if norm is not None:
+        inputs |= {"weight": backend.randn(hidden), "bias": backend.randn(hidden), "rms": norm == "rms"}
+    return inputs
