@@ -1,8 +1,10 @@
 #include "adapter.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <algorithm>
+#include <memory>
 #include <stdexcept>
 
 namespace sidelong::adapter {
@@ -75,6 +77,26 @@ TensorView view_of(const Tensor& tensor) {
 std::optional<TensorView> view_of(const OptionalTensor& tensor) {
   if (!tensor) return std::nullopt;
   return view_of(*tensor);
+}
+
+TensorView output_view_of(const Tensor& tensor) {
+  const TensorView view = view_of(tensor);
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = 2 << 20;
+  constexpr std::size_t kSmallest = 32 << 20;  // malloc recycles smaller blocks, whose pages are already there
+  if (view.device.type != DeviceType::kCpu) return view;
+  void* start = view.data;
+  std::size_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes >= kSmallest && tensor.is_contiguous() && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+  return view;
+}
+
+std::optional<TensorView> output_view_of(const OptionalTensor& tensor) {
+  if (!tensor) return std::nullopt;
+  return output_view_of(*tensor);
 }
 
 Context context_for(Device device, const std::string& kernel, bool deterministic) {

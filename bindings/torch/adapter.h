@@ -18,6 +18,11 @@ using OptionalTensor = std::optional<Tensor>;
 TensorView view_of(const Tensor& tensor);
 std::optional<TensorView> view_of(const OptionalTensor& tensor);
 
+// The same for a tensor that the call writes. A large one on the CPU is usually new, and faulting it in 4 KB at a
+// time takes three times as long as a softmax into it, so this also asks the system for huge pages.
+TensorView output_view_of(const Tensor& tensor);
+std::optional<TensorView> output_view_of(const OptionalTensor& tensor);
+
 // The current stream of the device, or PyTorch's threads. The result refers to `kernel`.
 Context context_for(Device device, const std::string& kernel, bool deterministic = false);
 

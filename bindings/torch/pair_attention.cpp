@@ -24,7 +24,7 @@ void forward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTe
              bool empty_is_mean, const std::string& kernel, const Tensor& out, const OptionalTensor& stats,
              const OptionalTensor& lse) {
   const auto inputs = inputs_of(q, k, v, pair_bias, key_mask, gate, scale, empty_is_mean);
-  const PairAttentionOutputs outputs{view_of(out), view_of(stats), view_of(lse)};
+  const PairAttentionOutputs outputs{output_view_of(out), view_of(stats), view_of(lse)};
   const Context context = context_for(inputs.q.device, kernel);
   const Scratch scratch(q, pair_attention_workspace(inputs, outputs, context));
   pair_attention(inputs, outputs, context, scratch.workspace());
@@ -38,9 +38,9 @@ void backward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalT
               const OptionalTensor& grad_key_mask, const OptionalTensor& grad_gate) {
   const auto inputs = inputs_of(q, k, v, pair_bias, key_mask, gate, scale, empty_is_mean);
   const PairAttentionOutputs outputs{view_of(out), view_of(stats)};
-  const PairAttentionGradients gradients{view_of(grad_out),      view_of(grad_lse), view_of(grad_q),
-                                         view_of(grad_k),        view_of(grad_v),   view_of(grad_pair_bias),
-                                         view_of(grad_key_mask), view_of(grad_gate)};
+  const PairAttentionGradients gradients{view_of(grad_out),      view_of(grad_lse),        output_view_of(grad_q),
+                                         output_view_of(grad_k), output_view_of(grad_v),   view_of(grad_pair_bias),
+                                         view_of(grad_key_mask), output_view_of(grad_gate)};
   const Context context = context_for(inputs.q.device, kernel, deterministic);
   const Scratch scratch(q, pair_attention_backward_workspace(inputs, outputs, gradients, context));
   pair_attention_backward(inputs, outputs, gradients, context, scratch.workspace());

@@ -10,9 +10,10 @@ namespace {
 using Tensors = std::vector<Tensor>;
 using Scales = std::vector<double>;
 
-std::vector<ResidualTerm> terms_of(const Tensors& tensors, const Scales& scales) {
+std::vector<ResidualTerm> terms_of(const Tensors& tensors, const Scales& scales,
+                                   TensorView (*view)(const Tensor&) = view_of) {
   std::vector<ResidualTerm> terms(tensors.size());
-  for (std::size_t i = 0; i < terms.size(); ++i) terms[i] = {view_of(tensors[i]), scales.at(i)};
+  for (std::size_t i = 0; i < terms.size(); ++i) terms[i] = {view(tensors[i]), scales.at(i)};
   return terms;
 }
 
@@ -21,13 +22,13 @@ std::string kernel_name(const Tensors& terms, const Scales& scales, const std::s
 }
 
 void add(const Tensors& terms, const Scales& scales, const std::string& kernel, const Tensor& total) {
-  const TensorView view = view_of(total);
+  const TensorView view = output_view_of(total);
   residual_add(terms_of(terms, scales), view, context_for(view.device, kernel));
 }
 
 void add_backward(const Tensor& grad_total, const Tensors& grads, const Scales& scales, const std::string& kernel) {
   const TensorView view = view_of(grad_total);
-  const auto gradients = terms_of(grads, scales);
+  const auto gradients = terms_of(grads, scales, output_view_of);
   const Context context = context_for(view.device, kernel);
   const Scratch scratch(grad_total, residual_add_backward_workspace(view, gradients, context));
   residual_add_backward(view, gradients, context, scratch.workspace());
@@ -36,8 +37,8 @@ void add_backward(const Tensor& grad_total, const Tensors& grads, const Scales& 
 void norm(const Tensors& terms, const Scales& scales, const std::string& kernel, const Tensor& weight,
           const OptionalTensor& bias, double eps, bool rms, const Tensor& normed, const Tensor& total,
           const OptionalTensor& stats) {
-  const ResidualNormOutputs outputs{view_of(total), view_of(stats)};
-  residual_norm(terms_of(terms, scales), {view_of(weight), view_of(bias), eps, rms}, view_of(normed), outputs,
+  const ResidualNormOutputs outputs{output_view_of(total), view_of(stats)};
+  residual_norm(terms_of(terms, scales), {view_of(weight), view_of(bias), eps, rms}, output_view_of(normed), outputs,
                 context_for(outputs.total.device, kernel));
 }
 
@@ -46,7 +47,7 @@ void norm_backward(const Tensor& weight, bool rms, const Tensor& total, const Te
                    const std::string& kernel, const OptionalTensor& grad_weight, const OptionalTensor& grad_bias) {
   const Norm settings{.weight = view_of(weight), .rms = rms};
   const ResidualNormOutputs outputs{view_of(total), view_of(stats)};
-  const auto terms = terms_of(grads, scales);
+  const auto terms = terms_of(grads, scales, output_view_of);
   const ResidualNormGradients gradients{view_of(grad_normed), view_of(grad_total), terms, view_of(grad_weight),
                                         view_of(grad_bias)};
   const Context context = context_for(outputs.total.device, kernel);

@@ -23,8 +23,8 @@ void forward(const Tensor& x, const OptionalTensor& mask, const OptionalTensor& 
              std::optional<double> softcap, bool causal, Side left, Side right, bool top_left,
              const std::string& kernel, const Tensor& out, const OptionalTensor& sink_weights) {
   const SoftmaxInputs inputs{view_of(x), view_of(mask), true_hides, view_of(sinks)};
-  softmax(inputs, options_of(scale, softcap, causal, left, right, top_left), {view_of(out), view_of(sink_weights)},
-          context_for(inputs.x.device, kernel));
+  softmax(inputs, options_of(scale, softcap, causal, left, right, top_left),
+          {output_view_of(out), view_of(sink_weights)}, context_for(inputs.x.device, kernel));
 }
 
 void backward(const OptionalTensor& x, const Tensor& out, const OptionalTensor& sink_weights, const Tensor& grad_out,
@@ -33,7 +33,7 @@ void backward(const OptionalTensor& x, const Tensor& out, const OptionalTensor& 
               const OptionalTensor& grad_sinks) {
   const SoftmaxOutputs outputs{view_of(out), view_of(sink_weights)};
   softmax_backward(view_of(x), options_of(scale, softcap, causal, left, right, top_left), outputs,
-                   {view_of(grad_out), view_of(grad_x), view_of(grad_mask), view_of(grad_sinks)},
+                   {view_of(grad_out), output_view_of(grad_x), output_view_of(grad_mask), view_of(grad_sinks)},
                    context_for(outputs.out.device, kernel));
 }
 

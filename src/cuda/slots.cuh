@@ -128,6 +128,11 @@ struct Slot {
     }
   }
 
+  SIDELONG_DEVICE void get(Values& values) const {
+#pragma unroll
+    for (int i = 0; i < kSlot; ++i) values[i] = (*this)[i];
+  }
+
   // Stops the compiler from keeping the converted values, which take twice the registers, for a later use.
   SIDELONG_DEVICE void forget_conversions() {
 #pragma unroll
@@ -150,13 +155,13 @@ struct TypedLine {
   SIDELONG_DEVICE void load(Slot<T>& slot, int column, int count = kSlot) const {
     load_words<sizeof(T), How>(slot.words, &(*this)[column], stride, count);
   }
-  SIDELONG_DEVICE void store_zeros(int column) const {
-    store_words<sizeof(T), How>(Slot<T>{}.words, &(*this)[column], stride, kSlot);
+  SIDELONG_DEVICE void store(const Slot<T>& slot, int column, int count = kSlot) const {
+    store_words<sizeof(T), How>(slot.words, &(*this)[column], stride, count);
   }
   SIDELONG_DEVICE void store(const Values& values, int column, int count = kSlot) const {
     Slot<T> slot;
     round_to_words<T>(slot.words, values);
-    store_words<sizeof(T), How>(slot.words, &(*this)[column], stride, count);
+    store(slot, column, count);
   }
 };
 
@@ -195,15 +200,11 @@ struct AnySlot {
   }
 };
 
-// One row of a tensor of such a type. A kernel that knows the type after all gives it as Known.
-template <Access How, DataType Known = DataType::kOther>
+// One row of a tensor of such a type.
+template <Access How>
 struct Line {
   std::byte* data;
   const Rows& tensor;
-
-  SIDELONG_DEVICE static DataType type_of(const Rows& tensor) {
-    return Known == DataType::kOther ? tensor.type : Known;
-  }
 
   SIDELONG_DEVICE static Line of(const Rows& tensor, std::int64_t row) {
     return {static_cast<std::byte*>(tensor.data) + (row_offset<How>(tensor, row) << size_shift(tensor)), tensor};
@@ -215,9 +216,9 @@ struct Line {
     if (How == Access::kAligned) {  // one path for both sizes, so that the registers are plainly all set
       const auto* vectors = reinterpret_cast<const uint4*>(at(column));
       const uint4 low = vectors[0];
-      const uint4 high = type_of(tensor) == DataType::kFloat32 ? vectors[1] : uint4{};
+      const uint4 high = tensor.type == DataType::kFloat32 ? vectors[1] : uint4{};
       slot = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-    } else if (type_of(tensor) == DataType::kFloat32) {
+    } else if (tensor.type == DataType::kFloat32) {
       load_words<4, How>(slot.words, at(column), tensor.column_stride, count);
     } else {
       load_words<2, How>(slot.words, at(column), tensor.column_stride, count);
@@ -225,7 +226,7 @@ struct Line {
   }
 
   SIDELONG_DEVICE void store(const AnySlot& slot, int column, int count) const {
-    if (type_of(tensor) == DataType::kFloat32) {
+    if (tensor.type == DataType::kFloat32) {
       store_words<4, How>(slot.words, at(column), tensor.column_stride, count);
     } else {
       store_words<2, How>(slot.words, at(column), tensor.column_stride, count);
@@ -234,14 +235,14 @@ struct Line {
 
   SIDELONG_DEVICE void store(const Values& values, int column, int count = kSlot) const {
     AnySlot slot;
-    slot.set(type_of(tensor), values);
+    slot.set(tensor.type, values);
     store(slot, column, count);
   }
 
   SIDELONG_DEVICE void prefetch(int column) const { cuda::prefetch(at(column)); }
 
  private:
-  SIDELONG_DEVICE static int size_shift(const Rows& tensor) { return type_of(tensor) == DataType::kFloat32 ? 2 : 1; }
+  SIDELONG_DEVICE static int size_shift(const Rows& tensor) { return tensor.type == DataType::kFloat32 ? 2 : 1; }
   SIDELONG_DEVICE std::byte* at(int column) const {
     if (How == Access::kAny) return data + (column * tensor.column_stride << size_shift(tensor));
     return data + (static_cast<unsigned>(column) << size_shift(tensor));

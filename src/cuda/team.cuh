@@ -14,10 +14,6 @@ namespace sidelong::cuda {
 inline constexpr int kMaxTeamThreads = 512;
 inline constexpr int kMaxClusterBlocks = 8;  // the most that every GPU with clusters allows
 
-inline int tune(const char* n, int d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}
 // Teams of at least `threads` threads, or as many as fit in `most_blocks` blocks, for `rows` rows.
 inline Grid team_grid(std::int64_t rows, int threads, int most_blocks, int block_threads = kMaxTeamThreads) {
   constexpr int kUsualBlockThreads = 128;

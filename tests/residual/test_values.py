@@ -11,16 +11,18 @@ NORMS = [None, "layer", "rms"]
 
 
 @pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("hidden", [1, 7, 768, 1001, 5000, 16384, 65536])
+@pytest.mark.parametrize("hidden", [1, 7, 8, 136, 768, 1001, 5000, 16384, 65536])
 def test_hidden_sizes(any_backend, hidden, norm):
     check(make_inputs(any_backend, 2, 3, hidden, norm=norm))
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("rows", "hidden"), [(1100, 520), (70, 8200), (2, 40_001), (37, 12)])
+@pytest.mark.parametrize(("rows", "hidden"), [(4500, 264), (300, 8200), (2, 40_001), (37, 12)])
 def test_many_rows_repeat_bit_for_bit(any_backend, rows, hidden):
-    for norm in (None, "layer"):
+    for norm in (None, "layer", "rms"):
         inputs = make_inputs(any_backend, rows, hidden, norm=norm)
+        if norm == "rms":
+            inputs["t0"] = inputs["t0"].float()
         grads = random_grads(inputs)
         assert_same_bits(check(inputs, grads), differentiate(ours, inputs, grads))
 

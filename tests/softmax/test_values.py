@@ -24,7 +24,7 @@ def test_causal_matrices(any_backend, matrices, length):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("keys", [21, 2100, 40_003])
+@pytest.mark.parametrize("keys", [21, 120, 2100, 40_003])
 def test_every_feature_at_once(any_backend, keys):
     inputs = {"x": any_backend.randn(2, 3, 5, keys) * 4, "sinks": any_backend.randn(3) + 8}
     inputs["mask"] = any_backend.randn(2, 1, 1, keys).masked_fill(any_backend.chance(0.2, keys), -torch.inf)

@@ -3,7 +3,7 @@
 //
 // Undoing a norm takes two means over the row. A team that spans the row reduces them on the way. For rows wider
 // than a team can be, a kernel before this one finds them.
-#include "residual/cuda/access.cuh"
+#include "residual/cuda/backward.cuh"
 
 namespace sidelong::residual {
 namespace {
@@ -12,30 +12,10 @@ namespace {
 // barrier keeps its block in step. So a few threads ask L2 for the row this many steps ahead.
 constexpr int kPrefetchSteps = 2;
 
-// Over a row, of the weighted gradient and of that times the standardized total.
-struct Sums {
-  float plain = 0;
-  float along = 0;
-
-  // Odd lanes carry one sum and even lanes the other, which halves the shuffles.
-  SIDELONG_DEVICE Sums across(int lanes) const {
-    if (lanes == 1) return *this;
-    const bool odd = threadIdx.x % 2 != 0;
-    float own = (odd ? along : plain) + __shfl_xor_sync(cuda::kFullWarp, odd ? plain : along, 1);
-#pragma unroll
-    for (int step = 2; step < cuda::kWarpSize; step *= 2) {
-      const float other = __shfl_xor_sync(cuda::kFullWarp, own, step);
-      if (step < lanes) own += other;
-    }
-    const float other = __shfl_xor_sync(cuda::kFullWarp, own, 1);
-    return odd ? Sums{other, own} : Sums{own, other};
-  }
-};
-
 // What one step reads, as it lies in memory. Past `count` it is zero.
-template <bool HasNorm, Access How, DataType Known = DataType::kOther>
+template <bool HasNorm, Access How>
 struct Loaded {
-  using Row = Line<How, Known>;
+  using Row = Line<How>;
 
   AnySlot grad_total = {};
   AnySlot grad_normed = {};
@@ -62,12 +42,10 @@ struct NormSlot {
   Values standard;
   Values grad;
 
-  template <Access How, DataType Known>
-  SIDELONG_DEVICE NormSlot(const Backward& p, const Loaded<true, How, Known>& loaded) {
-    using Row = Line<How, Known>;
-    loaded.total.for_each(Row::type_of(p.total),
-                          [&](int i, float x) { standard[i] = (x - loaded.mean) * loaded.inverse; });
-    loaded.grad_normed.get(Row::type_of(p.grad_normed), grad);
+  template <Access How>
+  SIDELONG_DEVICE NormSlot(const Backward& p, const Loaded<true, How>& loaded) {
+    loaded.total.for_each(p.total.type, [&](int i, float x) { standard[i] = (x - loaded.mean) * loaded.inverse; });
+    loaded.grad_normed.get(p.grad_normed.type, grad);
   }
 
   SIDELONG_DEVICE void apply_weight(const Values& weight, Sums& sums) {
@@ -110,11 +88,10 @@ SIDELONG_DEVICE void prefetch_row(const Backward& p, std::int64_t row) {
   if (p.grad_total) Row::of(p.grad_total, row).prefetch(column);
 }
 
-// `partials` is [kColumnSums][teams][hidden rounded up to slots].
-template <bool HasNorm, Access How, DataType Known = DataType::kOther>
+template <bool HasNorm, Access How>
 __global__ __launch_bounds__(cuda::kMaxTeamThreads, HasNorm || How == Access::kAny ? 1 : 2) void backward_kernel(
     const __grid_constant__ Backward p, const Sums* row_sums, float* partials) {
-  using Row = Line<How, Known>;
+  using Row = Line<How>;
   cuda::TeamReducer<Sums> reduce(HasNorm && row_sums == nullptr && gridDim.y > 1);
   const int column = Team::rank() * kSlot;
   const float per_column = 1 / static_cast<float>(p.hidden);
@@ -122,11 +99,11 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, HasNorm || How == Access::kA
   if (HasNorm) load_weight<How>(p, column < p.hidden ? column : 0, weight);
   Values sums[kColumnSums] = {};
 
-  Loaded<HasNorm, How, Known> next(p, Team::index(), column);
+  Loaded<HasNorm, How> next(p, Team::index(), column);
   // All teams of a block take the same number of steps, as they share its barrier.
   for (std::int64_t row = Team::index(); row - threadIdx.y < p.rows; row += Team::count()) {
-    const Loaded<HasNorm, How, Known> loaded = next;
-    next = Loaded<HasNorm, How, Known>(p, row + Team::count(), column);
+    const Loaded<HasNorm, How> loaded = next;
+    next = Loaded<HasNorm, How>(p, row + Team::count(), column);
     const int count = row < p.rows ? p.hidden - column : 0;
     if (HasNorm && How == Access::kAligned) prefetch_row<Row>(p, row + kPrefetchSteps * Team::count());
 
@@ -148,7 +125,7 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, HasNorm || How == Access::kA
       }
     }
     if (count <= 0) continue;
-    if (p.grad_total) loaded.grad_total.for_each(Row::type_of(p.grad_total), [&](int i, float x) { grad[i] += x; });
+    if (p.grad_total) loaded.grad_total.for_each(p.grad_total.type, [&](int i, float x) { grad[i] += x; });
 #pragma unroll
     for (int i = 0; i < kSlot; ++i) sums[kOfTotal][i] += grad[i];
 #pragma unroll
@@ -169,20 +146,9 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, HasNorm || How == Access::kA
   }
 }
 
-// Instructions bound the norm's pass, and types that are known when it is compiled save a third of them.
+template <Access How>
 auto instance_for(const Backward& p) {
-  using enum DataType;
-  if (p.stats.inner_axes != 0 || !all_aligned(p, p.full, {&p.grad_total, &p.grad_normed})) {
-    return p.weight ? backward_kernel<true, Access::kAny> : backward_kernel<false, Access::kAny>;
-  }
-  if (!p.weight) return backward_kernel<false, Access::kAligned>;
-  const auto all_are = [&p](DataType type) {
-    return p.total.type == type && p.grad_normed.type == type && (!p.grad_total || p.grad_total.type == type) &&
-           std::ranges::all_of(p.full.all(), [type](const Term& term) { return term.tensor.type == type; });
-  };
-  if (all_are(kBFloat16)) return backward_kernel<true, Access::kAligned, kBFloat16>;
-  return all_are(kFloat16) ? backward_kernel<true, Access::kAligned, kFloat16>
-                           : backward_kernel<true, Access::kAligned>;
+  return p.weight ? backward_kernel<true, How> : backward_kernel<false, How>;
 }
 
 constexpr int kFinishWarps = 32;
@@ -209,39 +175,47 @@ __global__ void finish_kernel(const __grid_constant__ Backward p, const float* p
   for (int t = 0; which == kOfTotal && t < p.biases.count; ++t) write(p.biases.list[t].tensor, p.biases.list[t].scale);
 }
 
+cuda::Grid column_grid(const Backward& p, bool clusters) {
+  // A row of several blocks takes half-size ones if a cluster can hold them: two rows then share a multiprocessor,
+  // and one works while the other waits for its cluster.
+  constexpr int kHalfBlock = cuda::kMaxTeamThreads / 2;
+  const int slots = ceil_div(p.hidden, kSlot);
+  const bool halves = slots > cuda::kMaxTeamThreads && slots <= kHalfBlock * cuda::kMaxClusterBlocks;
+  cuda::Grid grid = cuda::team_grid(p.rows, slots, slots, halves ? kHalfBlock : cuda::kMaxTeamThreads);
+  grid.clustered = grid.clustered && p.weight && clusters && grid.blocks_y <= cuda::kMaxClusterBlocks;
+  return grid;
+}
+
+Partials run_by_columns(const Backward& p, bool aligned, bool clusters, const cuda::Queue& queue, Arena& arena,
+                        bool run) {
+  const auto instance = aligned ? instance_for<Access::kAligned>(p) : instance_for<Access::kAny>(p);
+  cuda::Grid grid = column_grid(p, clusters);
+  grid.blocks = std::min(grid.blocks, cuda::resident_blocks(reinterpret_cast<const void*>(instance), grid, queue));
+  const Partials partials = take_partials(p, grid.blocks * grid.threads_y, arena);
+  Sums* row_sums = p.weight && grid.blocks_y > 1 && !grid.clustered ? arena.take<Sums>(p.rows) : nullptr;
+  if (run && p.rows > 0) {
+    if (row_sums != nullptr) cuda::launch(row_sums_kernel, {p.rows, cuda::kMaxTeamThreads}, queue, p, row_sums);
+    cuda::launch(instance, grid, queue, p, row_sums, partials.data);
+  }
+  return partials;
+}
+
 }  // namespace
 
 void gpu_backward(const Backward& problem, Kernel kernel, const cuda::Queue& queue, Arena& arena, bool run) {
   const Backward& p = problem;
   const cuda::DeviceGuard guard(queue.device);
-  const auto instance = instance_for(p);
-  const int slots = ceil_div(p.hidden, kSlot);
-  // A row of several blocks takes half-size ones if a cluster can hold them: two rows then share a multiprocessor,
-  // and one works while the other waits for its cluster.
-  constexpr int kHalfBlock = cuda::kMaxTeamThreads / 2;
-  const bool halves =
-      cuda::tune("HALF", 1) && slots > cuda::kMaxTeamThreads && slots <= kHalfBlock * cuda::kMaxClusterBlocks;
-  cuda::Grid grid = cuda::team_grid(p.rows, slots, slots, halves ? kHalfBlock : cuda::kMaxTeamThreads);
-  const bool spans_row = grid.blocks_y <= (kernel == Kernel::kSm90 ? cuda::kMaxClusterBlocks : 1);
-  grid.clustered = grid.clustered && p.weight && spans_row;
-  grid.blocks = std::min(grid.blocks, cuda::resident_blocks(reinterpret_cast<const void*>(instance), grid, queue));
-
-  const std::int64_t teams = grid.blocks * grid.threads_y;
-  Sums* row_sums = p.weight && !spans_row ? arena.take<Sums>(p.rows) : nullptr;
-  float* partials = p.wants_sums() ? arena.take<float>((p.weight ? kColumnSums : 1) * teams * slots * kSlot) : nullptr;
-  if (!run) return;
-
-  if (p.rows > 0) {
-    if (row_sums != nullptr) cuda::launch(row_sums_kernel, {p.rows, cuda::kMaxTeamThreads}, queue, p, row_sums);
-    cuda::launch(instance, grid, queue, p, row_sums, partials);
-  }
-  if (p.wants_sums()) {
-    const cuda::Grid columns{.blocks = ceil_div(p.hidden, cuda::kWarpSize),
-                             .threads = cuda::kWarpSize,
-                             .threads_y = kFinishWarps,
-                             .blocks_y = kColumnSums};
-    cuda::launch(finish_kernel, columns, queue, p, partials, teams);
-  }
+  const bool hopper = kernel == Kernel::kSm90;
+  const bool aligned = p.stats.inner_axes == 0 && all_aligned(p, p.full, {&p.grad_total, &p.grad_normed});
+  const Partials partials = hopper && aligned && suits_narrow_backward(p)
+                                ? run_narrow_backward(p, queue, arena, run)
+                                : run_by_columns(p, aligned, hopper, queue, arena, run);
+  if (!run || !p.wants_sums()) return;
+  const cuda::Grid columns{.blocks = ceil_div(p.hidden, cuda::kWarpSize),
+                           .threads = cuda::kWarpSize,
+                           .threads_y = kFinishWarps,
+                           .blocks_y = kColumnSums};
+  cuda::launch(finish_kernel, columns, queue, p, partials.data, partials.count);
 }
 
 }  // namespace sidelong::residual

@@ -1,15 +1,14 @@
 // The residual's forward pass. A thread loads a slot of every term before it uses any.
 //
 // Alone, the sum gives each slot a thread. With a norm a team takes a row, and keeps the rounded total in shared
-// memory until the row's moments are known; what does not fit there is read back from L2.
-#include "residual/cuda/access.cuh"
+// memory until the row's moments are known; what does not fit there is read back from L2. The
+// usual case, one 16-bit type throughout, has a narrow kernel that loads the whole row at once into registers.
+#include "residual/cuda/moments.cuh"
 
 namespace sidelong::residual {
 namespace {
 
 constexpr int kAddThreads = 256;
-// Slots of a row for each thread of a norm's team. In float32 they take 128 KB a multiprocessor.
-constexpr int kKeptSlots = 4;
 // More would spill at 64 registers. The full terms come first, and there are seldom more of them than this.
 constexpr int kNormTermsInFlight = 3;
 
@@ -42,25 +41,24 @@ __global__ __launch_bounds__(kAddThreads) void add_kernel(const __grid_constant_
   Line<How>::of(p.total, row).store(total, column, p.hidden - column);
 }
 
-struct Moments {
-  float count = 0;
-  float mean = 0;
-  float squares = 0;  // about the mean
-
-  SIDELONG_DEVICE Moments across(int lanes) const {
-    // Relative to one lane's mean, so that a large mean is not rounded at every step.
-    const float base = __shfl_sync(cuda::kFullWarp, mean, 0, min(lanes, cuda::kWarpSize));
-    const float all = cuda::sum_across(count, lanes);
-    const float excess = cuda::sum_across(count * (mean - base), lanes) * cuda::fast_reciprocal(fmaxf(all, 1));
-    const float distance = mean - base - excess;
-    return {all, base + excess, cuda::sum_across(squares + count * distance * distance, lanes)};
-  }
-};
+// Writes a slot of the norm from a slot of the total.
+template <Access How, class Output>
+SIDELONG_DEVICE void write_normed(const Forward& p, Standardizer standardize, Values& x, int column,
+                                  const Output& normed) {
+  const int count = p.hidden - column;
+  AnySlot weight;
+  AnySlot bias;
+  Line<How>::of_vector(p.weight).load(weight, column, count);
+  if (p.bias) Line<How>::of_vector(p.bias).load(bias, column, count);
+  weight.for_each(p.weight.type, [&](int i, float w) { x[i] = standardize(x[i]) * w; });
+  if (p.bias) bias.for_each(p.bias.type, [&](int i, float b) { x[i] += b; });
+  normed.store(x, column, count);
+}
 
 template <Access How>
 __global__ __launch_bounds__(cuda::kMaxTeamThreads,
                              How == Access::kAligned ? 2 : 1) void norm_kernel(const __grid_constant__ Forward p) {
-  extern __shared__ uint4 kept[];  // [kKeptSlots][1 or 2 vectors][threads]
+  extern __shared__ uint4 kept[];  // [kTeamSlots][1 or 2 vectors][threads]
   const bool exists = Team::index() < p.rows;
   const std::int64_t row = exists ? Team::index() : 0;
   const int hidden = exists ? p.hidden : 0;
@@ -71,11 +69,7 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads,
     return kept + index * (wide ? 2 : 1) * threads + threadIdx.y * blockDim.x + threadIdx.x;
   };
 
-  // A thread takes its moments about the mean of its first slot, which leaves a large mean nothing to cancel.
-  float center = 0;
-  float sum = 0;
-  float squares = 0;
-  int seen = 0;
+  ThreadMoments moments;
   const auto total = Line<How>::of(p.total, row);
   for (int column = Team::rank() * kSlot, index = 0; column < hidden; column += step, ++index) {
     const int count = How == Access::kAligned ? kSlot : min(kSlot, hidden - column);
@@ -84,70 +78,100 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads,
     AnySlot slot;
     slot.set(p.total.type, x);
     total.store(slot, column, count);
-    if (const auto& w = slot.words; index < kKeptSlots) {
+    if (const auto& w = slot.words; index < kTeamSlots) {
       kept_slot(index)[0] = {w[0], w[1], w[2], w[3]};
       if (wide) kept_slot(index)[threads] = {w[4], w[5], w[6], w[7]};
     }
     slot.get(p.total.type, x);
-    if (index == 0 && !p.rms) {
-#pragma unroll
-      for (int i = 0; i < kSlot; ++i) center += i < count ? x[i] : 0;
-      center *= cuda::fast_reciprocal(static_cast<float>(count));
-    }
-#pragma unroll
-    for (int i = 0; i < kSlot; ++i) {
-      if (i < count) {
-        sum += x[i] - center;
-        squares = fmaf(x[i] - center, x[i] - center, squares);
-      }
-    }
-    seen += count;
+    moments.add(p, x, count, index == 0);
   }
-  const float excess = p.rms ? 0 : sum * cuda::fast_reciprocal(static_cast<float>(max(seen, 1)));
-  const Moments moments =
-      cuda::TeamReducer<Moments>(false)(Moments{static_cast<float>(seen), center + excess, squares - sum * excess});
-  const float inverse = rsqrtf(fabsf(moments.squares) / static_cast<float>(p.hidden) + p.eps);
-  if (p.stats && exists && Team::rank() == 0) {
-    p.stats.row<float>(row)[0] = moments.mean;
-    p.stats.row<float>(row)[p.stats.column_stride] = inverse;
-  }
+  const Standardizer standardize = moments.finish(p);
 
   const auto normed = Line<How>::of(p.normed, row);
   for (int column = Team::rank() * kSlot, index = 0; column < hidden; column += step, ++index) {
-    AnySlot weight;
-    AnySlot bias;
     AnySlot slot;
-    Line<How>::of_vector(p.weight).load(weight, column, hidden - column);
-    if (p.bias) Line<How>::of_vector(p.bias).load(bias, column, hidden - column);
-    if (index < kKeptSlots) {
+    if (index < kTeamSlots) {
       const uint4 low = kept_slot(index)[0];
       const uint4 high = wide ? kept_slot(index)[threads] : uint4{};
       slot = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
     } else {
       total.load(slot, column, hidden - column);
     }
-    Values y;
-    slot.for_each(p.total.type, [&](int i, float x) { y[i] = (x - moments.mean) * inverse; });
-    weight.for_each(p.weight.type, [&](int i, float w) { y[i] *= w; });
-    if (p.bias) bias.for_each(p.bias.type, [&](int i, float b) { y[i] += b; });
-    normed.store(y, column, hidden - column);
+    Values x;
+    slot.get(p.total.type, x);
+    write_normed<How>(p, standardize, x, column, normed);
   }
+}
+
+// For a row that fits its team, with the outputs and the first two terms in the 16-bit type T.
+template <class T>
+__global__ __launch_bounds__(cuda::kMaxTeamThreads, 2) void narrow_norm_kernel(const __grid_constant__ Forward p) {
+  using Row = cuda::TypedLine<T, Access::kAligned>;
+  const bool exists = Team::index() < p.rows;
+  const std::int64_t row = exists ? Team::index() : 0;
+  const int hidden = exists ? p.hidden : 0;
+  const Term& first = p.terms.list[0];
+  const Term& second = p.terms.list[1];
+
+  cuda::Slot<T> kept[kTeamSlots];  // the first term, then the total
+  cuda::Slot<T> added[kTeamSlots];
+  const Row first_row = Row::of(first.tensor, row);
+  const Row second_row = Row::of(second.tensor, row);
+  for_each_team_slot(hidden, [&](int s, int column) {
+    first_row.load(kept[s], column);
+    second_row.load(added[s], column);
+  });
+
+  ThreadMoments moments;
+  const Row total = Row::of(p.total, row);
+  for_each_team_slot(hidden, [&](int s, int column) {
+    Values x;
+#pragma unroll
+    for (int i = 0; i < kSlot; ++i) x[i] = fmaf(second.scale, added[s][i], first.scale * kept[s][i]);
+#pragma unroll 1
+    for (int t = 2; t < p.terms.count; ++t) {
+      const Term& term = p.terms.list[t];
+      AnySlot slot;
+      Line<Access::kAligned>::of(term.tensor, row).load(slot, column, kSlot);
+      slot.for_each(term.tensor.type, [&](int i, float value) { x[i] = fmaf(term.scale, value, x[i]); });
+    }
+    cuda::round_to_words<T>(kept[s].words, x);
+    total.store(kept[s], column);
+    kept[s].get(x);
+    moments.add(p, x, kSlot, s == 0);
+    kept[s].forget_conversions();
+  });
+  const Standardizer standardize = moments.finish(p);
+
+  const Row normed = Row::of(p.normed, row);
+  for_each_team_slot(hidden, [&](int s, int column) {
+    Values x;
+    kept[s].get(x);
+    write_normed<Access::kAligned>(p, standardize, x, column, normed);
+  });
 }
 
 }  // namespace
 
 void gpu_forward(const Forward& problem, const cuda::Queue& queue) {
+  const Forward& p = problem;
   const cuda::DeviceGuard guard(queue.device);
-  const int slots = ceil_div(problem.hidden, kSlot);
-  const bool aligned = all_aligned(problem, problem.terms, {&problem.bias, &problem.normed});
-  if (!problem.weight) {
+  const int slots = ceil_div(p.hidden, kSlot);
+  const bool aligned = all_aligned(p, p.terms, {&p.bias, &p.normed});
+  if (!p.weight) {
     cuda::launch(aligned ? add_kernel<Access::kAligned> : add_kernel<Access::kAny>,
-                 {ceil_div(problem.rows * slots, kAddThreads), kAddThreads}, queue, problem, Divisor(slots));
+                 {ceil_div(p.rows * slots, kAddThreads), kAddThreads}, queue, p, Divisor(slots));
     return;
   }
-  cuda::Grid grid = cuda::team_grid(problem.rows, ceil_div(slots, kKeptSlots), 1);
-  grid.shared_bytes = grid.threads * grid.threads_y * kKeptSlots * kSlot * size_of(problem.total.type);
-  cuda::launch(aligned ? norm_kernel<Access::kAligned> : norm_kernel<Access::kAny>, grid, queue, problem);
+  cuda::Grid grid = cuda::team_grid(p.rows, ceil_div(slots, kTeamSlots), 1);
+  const auto& terms = p.terms.list;
+  if (aligned && p.terms.count >= 2 && is_narrow(p, {&p.normed, &terms[0].tensor, &terms[1].tensor})) {
+    const bool half = p.total.type == DataType::kFloat16;
+    cuda::launch(half ? narrow_norm_kernel<cuda::Half> : narrow_norm_kernel<cuda::BFloat16>, grid, queue, p);
+    return;
+  }
+  grid.shared_bytes = grid.threads * grid.threads_y * kTeamSlots * kSlot * size_of(p.total.type);
+  cuda::launch(aligned ? norm_kernel<Access::kAligned> : norm_kernel<Access::kAny>, grid, queue, p);
 }
 
 }  // namespace sidelong::residual

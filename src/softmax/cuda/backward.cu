@@ -70,7 +70,7 @@ class Pass {
       const int key = Row::slot_key(chunk, s);
       if (!row_.has_slot(key) || row_.sees_some(key)) continue;
       if (!Direct && g_.mask) cuda::Line<Access::kAny>::of(g_.mask, row_.index()).store(Values{}, key);
-      if (Direct || g_.x) grad_x.store_zeros(key);
+      if (Direct || g_.x) grad_x.store(Slot<T>{}, key);
     }
   }
 
@@ -151,7 +151,7 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, Direct && sizeof(T) == 2 ? 2
 void gpu_backward(const Problem& problem, const Gradients& gradients, Kernel kernel, const cuda::Queue& queue) {
   const cuda::DeviceGuard guard(queue.device);
   const Gradients& g = gradients;
-  const cuda::Grid grid = softmax_grid(problem, kernel, kSlot);
+  const cuda::Grid grid = softmax_grid(problem, kernel);
   const bool direct = g.x && !g.mask && !problem.x && fits_one_chunk(problem, grid) &&
                       cuda::are_aligned_alike(problem.out, g.x) && cuda::are_aligned_alike(g.out, g.x);
   cuda::with_float_type(problem.out.type, [&]<class T>() {

@@ -4,6 +4,10 @@
 namespace sidelong::masked {
 namespace {
 
+// A row with no edges, which eight threads cover with this many slots each, has a short form of the Direct kernel.
+// Its threads have few bytes in flight, so it saves registers to keep more of them resident.
+constexpr int kShortSlots = 2;
+
 // A mask policy names the element type, and applies an element to a logit.
 struct NoMask {
   using Element = std::uint8_t;
@@ -55,7 +59,7 @@ template <class Mask, bool Direct>
 using MaskKeys = cuda::TypedLine<typename Mask::Element, Direct ? Access::kAdjacent : Access::kAny>;
 
 // A thread's share of a chunk: logits at first, then their exponentials.
-template <class T, class Mask, bool Direct>
+template <class T, class Mask, bool Direct, int Slots>
 class Chunk {
  public:
   SIDELONG_DEVICE Chunk(const Problem& p, const Row& row) : p_(p), row_(row) {}
@@ -64,10 +68,10 @@ class Chunk {
   SIDELONG_DEVICE float read(int chunk, float largest) {
     const auto x = Keys<T, Direct>::of(p_.x, row_.index());
     const auto flags = MaskKeys<Mask, Direct>::of(p_.mask, row_.index());
-    Slot<T> raw[kSlots<Direct>];
-    Slot<typename Mask::Element> mask[kSlots<Direct>];
+    Slot<T> raw[Slots];
+    Slot<typename Mask::Element> mask[Slots];
 #pragma unroll
-    for (int s = 0; s < kSlots<Direct>; ++s) {
+    for (int s = 0; s < Slots; ++s) {
       const int key = Row::slot_key(chunk, s);
       if (!row_.sees_some(key)) continue;
       x.load(raw[s], key);
@@ -75,12 +79,12 @@ class Chunk {
     }
     const auto out = Keys<T, Direct>::of(p_.out, row_.index());
 #pragma unroll
-    for (int s = 0; s < kSlots<Direct>; ++s) {
+    for (int s = 0; s < Slots; ++s) {
       const int key = Row::slot_key(chunk, s);
-      if (row_.has_slot(key) && !row_.sees_some(key)) out.store_zeros(key);
+      if (row_.has_slot(key) && !row_.sees_some(key)) out.store(Slot<T>{}, key);
     }
 #pragma unroll
-    for (int s = 0; s < kSlots<Direct>; ++s) {
+    for (int s = 0; s < Slots; ++s) {
       const int key = Row::slot_key(chunk, s);
       if (!row_.sees_some(key)) continue;
       Values& logits = values_[s];
@@ -114,7 +118,7 @@ class Chunk {
     }
     float sum = 0;
 #pragma unroll
-    for (int s = 0; s < kSlots<Direct>; ++s) {
+    for (int s = 0; s < Slots; ++s) {
       if (!row_.sees_some(Row::slot_key(chunk, s))) continue;
 #pragma unroll
       for (float& value : values_[s]) {
@@ -136,7 +140,7 @@ class Chunk {
     }
     const auto out = Keys<T, Direct>::of(p_.out, row_.index());
 #pragma unroll
-    for (int s = 0; s < kSlots<Direct>; ++s) {
+    for (int s = 0; s < Slots; ++s) {
       const int key = Row::slot_key(chunk, s);
       if (!row_.sees_some(key)) continue;
 #pragma unroll
@@ -148,20 +152,22 @@ class Chunk {
  private:
   const Problem& p_;
   const Row& row_;
-  Values values_[kSlots<Direct>];
+  Values values_[Slots];
 };
 
 // A thread's keys in the edges. They are loaded before the body, and not looked at until it has been.
 template <class T, class Mask, bool Direct>
 class Edges {
  public:
-  SIDELONG_DEVICE Edges(const Problem& p, const Row& row) : p_(p), row_(row) {
-    if (!row.has_edges()) return;
+  SIDELONG_DEVICE Edges(const Problem& p, const Row& row) : p_(p), row_(row) {}
+
+  SIDELONG_DEVICE void load() {
+    if (!row_.has_edges()) return;
 #pragma unroll
     for (int e = 0; e < kEdges; ++e) {
-      if (const int key = row.edge_key(e); row.sees(key)) {
-        x_[e] = Keys<T, Direct>::of(p.x, row.index())[key];
-        if constexpr (Mask::kPresent) mask_[e] = MaskKeys<Mask, Direct>::of(p.mask, row.index())[key];
+      if (const int key = row_.edge_key(e); row_.sees(key)) {
+        x_[e] = Keys<T, Direct>::of(p_.x, row_.index())[key];
+        if constexpr (Mask::kPresent) mask_[e] = MaskKeys<Mask, Direct>::of(p_.mask, row_.index())[key];
       }
     }
   }
@@ -213,15 +219,21 @@ SIDELONG_DEVICE void prefetch_row(const Problem& p, std::int64_t row) {
   if (key < visible.end) cuda::prefetch(&Keys<T, true>::of(p.x, row)[key]);
 }
 
-template <class T, class Mask, bool Direct>
-__global__ __launch_bounds__(cuda::kMaxTeamThreads, Direct && sizeof(T) + sizeof(typename Mask::Element) <= 4
-                                                        ? 2
-                                                        : 1) void forward_kernel(const __grid_constant__ Problem p,
-                                                                                 const int rows_ahead) {
-  cuda::TeamReducer<Total> reduce;
+// As many as leave it enough registers for its loads and its values.
+template <class T, class Mask, bool Direct, int Slots>
+inline constexpr int kResidentBlocks = !Direct || sizeof(T) + sizeof(typename Mask::Element) > 4 ? 1
+                                       : Slots == kShortSlots                                    ? 3
+                                                                                                 : 2;
+
+template <class T, class Mask, bool Direct, int Slots>
+__global__ __launch_bounds__(cuda::kMaxTeamThreads, (kResidentBlocks<T, Mask, Direct, Slots>)) void forward_kernel(
+    const __grid_constant__ Problem p, const int rows_ahead) {
+  constexpr bool kShort = Direct && Slots == kShortSlots;
+  cuda::TeamReducer<Total> reduce(!kShort && gridDim.y > 1);
   const Row row(p, p.out, sizeof(T), Direct);
   Edges<T, Mask, Direct> edges(p, row);
-  Chunk<T, Mask, Direct> chunk(p, row);
+  if (!kShort) edges.load();
+  Chunk<T, Mask, Direct, Slots> chunk(p, row);
   Total body;
   int last = row.first_chunk();
   for (;; last += Row::chunk_step()) {
@@ -230,8 +242,8 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, Direct && sizeof(T) + sizeof
     if (Direct || !row.has_slot(last + Row::chunk_step())) break;
   }
 
-  if (Direct && rows_ahead > 0) prefetch_row<T>(p, row.index() + rows_ahead);
-  Total total = reduce(edges.add_to(body));
+  if (Direct && !kShort && rows_ahead > 0) prefetch_row<T>(p, row.index() + rows_ahead);
+  Total total = kShort ? body.across(kSlot) : reduce(edges.add_to(body));
   float sink = -kInfinity;
   if (p.sinks) {
     sink = cuda::load(p.sinks, p.sinks.offset(row.index()));
@@ -242,7 +254,7 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, Direct && sizeof(T) + sizeof
     *p.sink_weights.row<float>(row.index()) = cuda::fast_exp(sink - total.largest) * inverse;
   }
 
-  edges.write(total.largest, inverse);
+  if (!kShort) edges.write(total.largest, inverse);
   chunk.write(last, cuda::fast_exp(body.largest - total.largest) * inverse);
   for (int earlier = row.first_chunk(); !Direct && earlier < last; earlier += Row::chunk_step()) {
     chunk.read(earlier, total.largest);
@@ -251,12 +263,12 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, Direct && sizeof(T) + sizeof
   }
 }
 
-template <class T, bool Direct>
+template <class T, bool Direct, int Slots = kSlots<Direct>>
 auto instance_for(const Rows& mask) {
-  if (!mask) return forward_kernel<T, NoMask, Direct>;
-  if (mask.type == DataType::kBool) return forward_kernel<T, BoolMask, Direct>;
-  return mask.type == DataType::kFloat32 ? forward_kernel<T, AddedMask<float>, Direct>
-                                         : forward_kernel<T, AddedMask<T>, Direct>;
+  if (!mask) return forward_kernel<T, NoMask, Direct, Slots>;
+  if (mask.type == DataType::kBool) return forward_kernel<T, BoolMask, Direct, Slots>;
+  return mask.type == DataType::kFloat32 ? forward_kernel<T, AddedMask<float>, Direct, Slots>
+                                         : forward_kernel<T, AddedMask<T>, Direct, Slots>;
 }
 
 }  // namespace
@@ -264,12 +276,15 @@ auto instance_for(const Rows& mask) {
 void gpu_forward(const Problem& problem, Kernel kernel, const cuda::Queue& queue) {
   const Problem& p = problem;
   const cuda::DeviceGuard guard(queue.device);
-  const cuda::Grid grid = softmax_grid(p, kernel, has_edges(p, p.out) ? kSlot : 1);
+  const cuda::Grid grid = softmax_grid(p, kernel);
   const bool direct =
       fits_one_chunk(p, grid) && cuda::are_aligned_alike(p.x, p.out) && (!p.mask || p.mask.column_stride == 1);
   cuda::with_float_type(p.out.type, [&]<class T>() {
-    cuda::launch(direct ? instance_for<T, true>(p.mask) : instance_for<T, false>(p.mask), grid, queue, p,
-                 rows_to_prefetch_ahead(p, queue));
+    const auto instance = !direct ? instance_for<T, false>(p.mask)
+                          : p.keys <= kShortSlots * kSlot * kSlot && !has_edges(p, p.out)
+                              ? instance_for<T, true, kShortSlots>(p.mask)
+                              : instance_for<T, true>(p.mask);
+    cuda::launch(instance, grid, queue, p, rows_to_prefetch_ahead(p, queue));
   });
 }
 

@@ -82,9 +82,9 @@ inline bool has_edges(const Problem& p, const Rows& written) {
   return p.keys % kSlot != 0 || !cuda::is_aligned(written);
 }
 
-// Edges need kSlot threads. Fewer save instructions, which bound the forward pass on short rows.
-inline cuda::Grid softmax_grid(const Problem& p, Kernel kernel, int fewest_threads) {
-  const int threads = std::max(fewest_threads, ceil_div(p.keys / kSlot, kSlots<true>));
+// A team has at least kSlot threads: one for each key of an edge, and enough to move 128 adjacent bytes.
+inline cuda::Grid softmax_grid(const Problem& p, Kernel kernel) {
+  const int threads = std::max(kSlot, ceil_div(p.keys / kSlot, kSlots<true>));
   return cuda::team_grid(p.rows, threads, kernel == Kernel::kSm90 ? cuda::kMaxClusterBlocks : 1);
 }
 

@@ -1,0 +1,43 @@
+// What the two backward kernels share.
+#pragma once
+
+#include "residual/cuda/access.cuh"
+
+namespace sidelong::residual {
+
+// Over a row, of the weighted gradient and of that times the standardized total.
+struct Sums {
+  float plain = 0;
+  float along = 0;
+
+  // Odd lanes carry one sum and even lanes the other, which halves the shuffles.
+  SIDELONG_DEVICE Sums across(int lanes) const {
+    if (lanes == 1) return *this;
+    const bool odd = threadIdx.x % 2 != 0;
+    float own = (odd ? along : plain) + __shfl_xor_sync(cuda::kFullWarp, odd ? plain : along, 1);
+#pragma unroll
+    for (int step = 2; step < cuda::kWarpSize; step *= 2) {
+      const float other = __shfl_xor_sync(cuda::kFullWarp, own, step);
+      if (step < lanes) own += other;
+    }
+    const float other = __shfl_xor_sync(cuda::kFullWarp, own, 1);
+    return odd ? Sums{other, own} : Sums{own, other};
+  }
+};
+
+// Sums over rows that are still to be added up: [kColumnSums][count][hidden rounded up to slots].
+struct Partials {
+  float* data;
+  std::int64_t count;
+};
+
+inline Partials take_partials(const Backward& p, std::int64_t count, Arena& arena) {
+  const int sums = !p.wants_sums() ? 0 : p.weight ? kColumnSums : 1;
+  return {arena.take<float>(sums * count * round_up(p.hidden, kSlot)), count};
+}
+
+// The narrow kernel also needs aligned tensors, and Hopper's shared memory.
+bool suits_narrow_backward(const Backward& p);
+Partials run_narrow_backward(const Backward& p, const cuda::Queue& queue, Arena& arena, bool run);
+
+}  // namespace sidelong::residual
