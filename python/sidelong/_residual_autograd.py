@@ -166,10 +166,10 @@ def _differentiate(ctx: Any, grad_total: Tensor | None, grad_normed: Tensor | No
         each if wants and grad_normed is not None else None for each, wants in zip(ctx.norm_types, wanted, strict=True)
     ]
 
-    grads: dict[_Gradient | None, Tensor | None] = {None: None}
+    grads: dict[_Gradient | None, Tensor] = {}
     if grad_normed is None and grad_total is not None:
         grads[_Gradient(1.0, False, _TYPES.index(grad_total.dtype))] = grad_total
-    missing = [term for term in dict.fromkeys(terms) if term not in grads]
+    missing = [term for term in dict.fromkeys(terms) if term is not None and term not in grads]
     norm: list[Tensor] = []
     if grad_normed is not None or (grad_total is not None and missing):
         described = ([term[field] for term in missing] for field in range(len(_Gradient._fields)))

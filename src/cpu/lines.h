@@ -41,7 +41,9 @@ void for_each_stretch(std::int64_t row, int first, int end, const Visit& visit) 
 template <class T, class Move>
 [[gnu::always_inline]] inline void for_each_column(T* data, std::int64_t stride, int count, const Move& move) {
   if (stride == 1) {
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
     for (int i = 0; i < count; ++i) move(data[i], i);
   } else {
     for (int i = 0; i < count; ++i) move(data[i * stride], i);

@@ -94,6 +94,8 @@ SIDELONG_DEVICE void store_words(const std::uint32_t (&words)[Words], void* to, 
   }
 }
 
+// The analyser cannot tell that callers load a slot and use it under the same condition.
+// NOLINTBEGIN(clang-analyzer-core.CallAndMessage)
 template <class T, int Words>
 SIDELONG_DEVICE float element_of(const std::uint32_t (&words)[Words], int i) {
   if constexpr (std::is_same_v<T, float>) {
@@ -102,6 +104,7 @@ SIDELONG_DEVICE float element_of(const std::uint32_t (&words)[Words], int i) {
     return i % 2 == 0 ? unpack<T>(words[i / 2]).x : unpack<T>(words[i / 2]).y;
   }
 }
+// NOLINTEND(clang-analyzer-core.CallAndMessage)
 
 template <class T, int Words>
 SIDELONG_DEVICE void round_to_words(std::uint32_t (&words)[Words], const Values& values) {

@@ -1,5 +1,6 @@
 """Time and memory of a call, on either device."""
 
+import gc
 import itertools
 import os
 import statistics
@@ -52,6 +53,7 @@ def replay_ms(work: Work, repeats: int) -> float:
 
 def peak_bytes(work: Work, device: torch.device) -> int:
     """The most memory that the call holds at once in PyTorch's allocator, its results included."""
+    gc.collect()  # or older tensors that are freed during the call would be taken off
     if device.type == "cuda":
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()

@@ -153,24 +153,35 @@ auto instance_for(const Backward& p) {
 
 constexpr int kFinishWarps = 32;
 
-// A block takes 32 columns of one sum, and its warps share the teams.
-__global__ void finish_kernel(const __grid_constant__ Backward p, const float* partials, std::int64_t teams) {
-  __shared__ float by_warp[kFinishWarps][cuda::kWarpSize];
+constexpr int kFinishColumns = 4 * cuda::kWarpSize;
+
+// A block takes some columns of one sum, four to a lane, and its warps share the partial sums.
+__global__ __launch_bounds__(kFinishWarps* cuda::kWarpSize, 2) void finish_kernel(const __grid_constant__ Backward p,
+                                                                                  const Partials partials) {
+  __shared__ __align__(16) float by_warp[kFinishWarps][kFinishColumns];
   const int which = static_cast<int>(blockIdx.y);
-  const int column = static_cast<int>(blockIdx.x * cuda::kWarpSize + threadIdx.x);
   if (!p.wants(which)) return;
-  float sum = 0;
-  if (column < p.hidden) {
-#pragma unroll 8
-    for (std::int64_t team = threadIdx.y; team < teams; team += kFinishWarps) {
-      sum += partials[(which * teams + team) * round_up(p.hidden, kSlot) + column];
+  const int first = static_cast<int>(blockIdx.x) * kFinishColumns;
+  const int width = round_up(p.hidden, kSlot);
+  float4 own{};
+  if (const int column = first + 4 * static_cast<int>(threadIdx.x); column < width) {
+#pragma unroll 4
+    for (std::int64_t i = threadIdx.y; i < partials.count; i += kFinishWarps) {
+      const float4 part =
+          *reinterpret_cast<const float4*>(partials.data + (which * partials.count + i) * width + column);
+      own = {own.x + part.x, own.y + part.y, own.z + part.z, own.w + part.w};
     }
   }
-  by_warp[threadIdx.y][threadIdx.x] = sum;
+  reinterpret_cast<float4*>(by_warp[threadIdx.y])[threadIdx.x] = own;
   __syncthreads();
-  if (threadIdx.y != 0 || column >= p.hidden) return;
-  for (int warp = 1; warp < kFinishWarps; ++warp) sum += by_warp[warp][threadIdx.x];
-  const auto write = [&](const Rows& to, float scale) { cuda::store(to, column * to.column_stride, sum * scale); };
+
+  const int index = static_cast<int>(threadIdx.y * cuda::kWarpSize + threadIdx.x);
+  if (index >= kFinishColumns || first + index >= p.hidden) return;
+  float sum = 0;
+  for (const auto& warp : by_warp) sum += warp[index];
+  const auto write = [&](const Rows& to, float scale) {
+    cuda::store(to, (first + index) * to.column_stride, sum * scale);
+  };
   if (which != kOfTotal) write(which == kOfWeight ? p.grad_weight : p.grad_bias, 1);
   for (int t = 0; which == kOfTotal && t < p.biases.count; ++t) write(p.biases.list[t].tensor, p.biases.list[t].scale);
 }
@@ -211,11 +222,11 @@ void gpu_backward(const Backward& problem, Kernel kernel, const cuda::Queue& que
                                 ? run_narrow_backward(p, queue, arena, run)
                                 : run_by_columns(p, aligned, hopper, queue, arena, run);
   if (!run || !p.wants_sums()) return;
-  const cuda::Grid columns{.blocks = ceil_div(p.hidden, cuda::kWarpSize),
+  const cuda::Grid columns{.blocks = ceil_div(p.hidden, kFinishColumns),
                            .threads = cuda::kWarpSize,
                            .threads_y = kFinishWarps,
                            .blocks_y = kColumnSums};
-  cuda::launch(finish_kernel, columns, queue, p, partials.data, partials.count);
+  cuda::launch(finish_kernel, columns, queue, p, partials);
 }
 
 }  // namespace sidelong::residual

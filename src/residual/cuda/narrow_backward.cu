@@ -29,20 +29,23 @@ class ColumnSums {
     }
   }
 
-  // Adds up the block's teams, in order. They share the vectors.
+  // Adds up the block's teams, in order.
   SIDELONG_DEVICE void write(float* partials) const {
     __syncthreads();
-    for (unsigned job = threadIdx.y; job < kColumnSums * 2 * kTeamSlots; job += blockDim.y) {
-      const int which = static_cast<int>(job / (2 * kTeamSlots));
-      const unsigned half = job % (2 * kTeamSlots);
-      const unsigned column = (half / 2 * blockDim.x + threadIdx.x) * kSlot + half % 2 * 4;
-      if (!p_.wants(which) || column >= p_.hidden) continue;
-      float4 total{};
-      for (unsigned team = 0; team < blockDim.y; ++team) {
-        const float4 part = of(which, team)[half * kThreads];
-        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    for (int which = 0; which < kColumnSums; ++which) {
+      if (!p_.wants(which)) continue;
+      const float4* first = of(which, 0) - threadIdx.x;
+      auto* to = reinterpret_cast<float4*>(partials + (which * gridDim.x + blockIdx.x) * p_.hidden);
+      for (unsigned vector = threadIdx.y * blockDim.x + threadIdx.x; vector < p_.hidden / 4;
+           vector += blockDim.x * blockDim.y) {
+        const unsigned slot = vector / 2 / blockDim.x;
+        const float4* from = first + (2 * slot + vector % 2) * kThreads + (vector / 2 - slot * blockDim.x);
+        float4 total{};
+        for (unsigned team = 0; team < blockDim.y; ++team, from += blockDim.x) {
+          total = {total.x + from->x, total.y + from->y, total.z + from->z, total.w + from->w};
+        }
+        to[vector] = total;
       }
-      *reinterpret_cast<float4*>(partials + (which * gridDim.x + blockIdx.x) * p_.hidden + column) = total;
     }
   }
 
@@ -160,15 +163,25 @@ __global__ __launch_bounds__(kThreads, 1) void narrow_backward_kernel(const __gr
   // All teams of a block take the same number of steps, as they share its barrier.
   for (std::int64_t row = Team::index(); row - threadIdx.y < p.rows; row += Team::count()) {
     const std::int64_t next = row + Team::count();
+    walker.prefetch(p.grad_total, row);
     const Sums own = walker.begin_row(row);
     walker.load_grad_total(row);
     const Sums all = reduce(own);
     walker.prefetch(p.total, next);
     walker.prefetch(p.grad_normed, next);
     walker.end_row(row, all);
-    walker.prefetch(p.grad_total, next);
   }
   walker.sums().write(partials);
+}
+
+// Memory bounds the pass, so a few multiprocessors may idle if that leaves fewer idle in the last step.
+int count_blocks(std::int64_t steps, int multiprocessors) {
+  if (steps <= multiprocessors) return static_cast<int>(steps);
+  int best = multiprocessors;
+  for (int blocks = best - 1; blocks >= multiprocessors - multiprocessors / 32; --blocks) {
+    if (round_up(steps, blocks) < round_up(steps, best)) best = blocks;
+  }
+  return best;
 }
 
 }  // namespace
@@ -181,7 +194,7 @@ bool suits_narrow_backward(const Backward& p) {
 Partials run_narrow_backward(const Backward& p, const cuda::Queue& queue, Arena& arena, bool run) {
   cuda::Grid grid = cuda::team_grid(p.rows, ceil_div(p.hidden / kSlot, kTeamSlots), 1);
   grid.threads_y = kThreads / grid.threads;
-  grid.blocks = std::min<std::int64_t>(ceil_div(p.rows, grid.threads_y), queue.multiprocessors);
+  grid.blocks = count_blocks(ceil_div(p.rows, grid.threads_y), queue.multiprocessors);
   for (int which = 0; which < kColumnSums; ++which)
     grid.shared_bytes += p.wants(which) ? kSumVectors * sizeof(float4) : 0;
   const Partials partials = take_partials(p, grid.blocks, arena);

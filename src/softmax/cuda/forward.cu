@@ -58,7 +58,9 @@ SIDELONG_DEVICE float soft_cap(const Problem& p, float logit) {
 template <class Mask, bool Direct>
 using MaskKeys = cuda::TypedLine<typename Mask::Element, Direct ? Access::kAdjacent : Access::kAny>;
 
-// A thread's share of a chunk: logits at first, then their exponentials.
+// A thread's share of a chunk: logits at first, then their exponentials. Only slots with a visible key are set.
+// The analyser cannot tell that each loop tests the same condition.
+// NOLINTBEGIN(clang-analyzer-core.*)
 template <class T, class Mask, bool Direct, int Slots>
 class Chunk {
  public:
@@ -111,9 +113,10 @@ class Chunk {
   SIDELONG_DEVICE float exponentiate(int chunk, float largest) {
     if (largest == kInfinity) {  // the row is NaN; a visible key must not look hidden to `write`
 #pragma unroll
-      for (Values& values : values_) {
+      for (int s = 0; s < Slots; ++s) {
+        if (!row_.sees_some(Row::slot_key(chunk, s))) continue;
 #pragma unroll
-        for (float& value : values) value = value == -kInfinity ? value : kInfinity;
+        for (float& value : values_[s]) value = value == -kInfinity ? value : kInfinity;
       }
     }
     float sum = 0;
@@ -132,9 +135,10 @@ class Chunk {
   SIDELONG_DEVICE void write(int chunk, float factor) {
     if (isnan(factor)) {
 #pragma unroll
-      for (Values& values : values_) {
+      for (int s = 0; s < Slots; ++s) {
+        if (!row_.sees_some(Row::slot_key(chunk, s))) continue;
 #pragma unroll
-        for (float& value : values) value = value == 0 ? 0 : factor;
+        for (float& value : values_[s]) value = value == 0 ? 0 : factor;
       }
       factor = 1;
     }
@@ -154,6 +158,7 @@ class Chunk {
   const Row& row_;
   Values values_[Slots];
 };
+// NOLINTEND(clang-analyzer-core.*)
 
 // A thread's keys in the edges. They are loaded before the body, and not looked at until it has been.
 template <class T, class Mask, bool Direct>
