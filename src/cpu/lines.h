@@ -57,6 +57,20 @@ template <class Move>
                 [&](auto* data) { for_each_column(data, tensor.column_stride, stretch.count, move); });
 }
 
+// The sum of term(column), a vector, over a stretch. It is taken in two levels: in one long run, every addition
+// after an outlier would round at the outlier's size.
+template <class Term>
+float sum_over(int count, const Term& term) {
+  constexpr int kRun = 32 * kLanes;
+  Vector total{};
+  for (int first = 0; first < count; first += kRun) {
+    Vector run{};
+    for (int i = first; i < std::min(count, first + kRun); i += kLanes) run += term(i);
+    total += run;
+  }
+  return sum_lanes(total);
+}
+
 // Pads with zeros.
 inline void read(const Rows& from, const Stretch& stretch, Buffer& to, float factor = 1) {
   for_each_column(from, stretch, [&to, factor](auto element, int i) { to.values[i] = widen(element) * factor; });

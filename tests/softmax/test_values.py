@@ -64,6 +64,12 @@ def test_nan_at_a_visible_position_fills_the_visible_row(any_backend, bad):
         assert torch.equal(result.isnan(), expected)
 
 
+def test_long_tail_after_one_dominant_key(any_backend):
+    x = any_backend.randn(4, 4096) * 0.01
+    x[:, 0] = 16
+    check({"x": x}, ordinary=False)
+
+
 def test_window_and_padding_mask_both_apply(any_backend):
     mask = torch.arange(30, device=any_backend.device) < 20
     out = check({"x": any_backend.randn(30, 30), "window": (3, 2), "mask": mask})["out"]

@@ -58,14 +58,8 @@ class Row {
       add_to(kOfWeight, stretch, [this](int i) { return grads_.values[i] * standard_.values[i]; });
       add_to(kOfBias, stretch, [this](int i) { return grads_.values[i]; });
       apply_weight(stretch);
-      Vector sum{};
-      Vector dot{};
-      for (int i = 0; i < stretch.count; i += kLanes) {
-        sum += grads_.vector(i);
-        dot += grads_.vector(i) * standard_.vector(i);
-      }
-      total += sum_lanes(sum);
-      along += sum_lanes(dot);
+      total += sum_over(stretch.count, [this](int i) { return grads_.vector(i); });
+      along += sum_over(stretch.count, [this](int i) { return grads_.vector(i) * standard_.vector(i); });
     });
     mean_ = p_.rms ? 0 : static_cast<float>(total / p_.hidden);
     mean_along_ = static_cast<float>(along / p_.hidden);

@@ -32,15 +32,9 @@ std::pair<double, double> moments_about(float center, const Forward& p, std::int
   for_each_stretch(row, 0, p.hidden, [&](const Stretch& stretch) {
     if (p.hidden > kStretch) read(p.total, stretch, buffer);
     buffer.pad(stretch.count, center);
-    Vector sum{};
-    Vector squares{};
-    for (int i = 0; i < stretch.count; i += kLanes) {
-      const Vector x = buffer.vector(i) - center;
-      sum += x;
-      squares += x * x;
-    }
-    moments.first += sum_lanes(sum);
-    moments.second += sum_lanes(squares);
+    const auto centered = [&buffer, center](int i) { return buffer.vector(i) - center; };
+    moments.first += sum_over(stretch.count, centered);
+    moments.second += sum_over(stretch.count, [&](int i) { return centered(i) * centered(i); });
   });
   return moments;
 }

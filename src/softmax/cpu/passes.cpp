@@ -38,13 +38,11 @@ void read_logits(const Problem& p, const Stretch& stretch, Buffer& logits) {
 // Returns the sum.
 float exponentiate(Buffer& buffer, int count, float largest) {
   const float shift = largest == -kInfinity ? 0 : largest;
-  Vector sum{};
-  for (int i = 0; i < count; i += kLanes) {
+  return sum_over(count, [&buffer, shift](int i) {
     const Vector weight = exp(buffer.vector(i) - shift);
     buffer.set(i, weight);
-    sum += weight;
-  }
-  return sum_lanes(sum);
+    return weight;
+  });
 }
 
 void forward_row(const Problem& p, std::int64_t row) {
@@ -100,11 +98,8 @@ void backward_row(const Problem& p, const Gradients& g, std::int64_t row) {
   double total = 0;
   for_each_stretch(row, visible.first, visible.end, [&](const Stretch& stretch) {
     read_both(stretch);
-    Vector sum{};
-    for (int i = 0; i < stretch.count; i += kLanes) {
-      sum += weights.vector(i) * (weights.vector(i) == 0 ? Vector{} : grads.vector(i));
-    }
-    total += sum_lanes(sum);
+    total += sum_over(stretch.count,
+                      [&](int i) { return weights.vector(i) * (weights.vector(i) == 0 ? Vector{} : grads.vector(i)); });
     last = stretch;
   });
   const auto mean = static_cast<float>(total);
