@@ -1,6 +1,7 @@
 """Checks a contender, then measures it. A result is a dictionary, ready for JSON."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from sidelong._cli.measure import call_ms, peak_bytes, replay_ms
 
 Result = dict[str, Any]
+
+PASSES = ("forward", "both")
 
 # The relative L2 error above which a contender is not timed. Rounding stays several times under it.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -33,9 +36,7 @@ def check_results(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     return error
 
 
-def measure_pass(
-    work: Callable[[], Sequence[Tensor]], exact: Sequence[Tensor], floor: float | None, repeats: int
-) -> Result:
+def measure_pass(work: Callable[[], Sequence[Tensor]], exact: Sequence[Tensor], floor: float, repeats: int) -> Result:
     """`work` returns tensors to compare with `exact`, and holds no others."""
     found = work()
     device, result_bytes = found[0].device, sum(x.nbytes for x in found)
@@ -46,10 +47,18 @@ def measure_pass(
     result["ms"] = result["call_ms"] = call_ms(work, device, repeats)
     if device.type == "cuda":
         result["ms"] = replay_ms(work, repeats)
-    return result if floor is None else result | {"over_floor": result["ms"] / floor}
+    return result | {"over_floor": result["ms"] / floor}
 
 
-def attempt(measure: Callable[[], Result], excused: bool) -> Result:
+def measure_all(measure: Callable[[str, str], Result], peers: Sequence[str], passes: Sequence[str] = PASSES) -> Result:
+    """`measure(contender, pass)` for sidelong and each peer, by contender and then by pass."""
+    return {
+        name: {which: _attempt(partial(measure, name, which), excused=name != "sidelong") for which in passes}
+        for name in ("sidelong", *peers)
+    }
+
+
+def _attempt(measure: Callable[[], Result], excused: bool) -> Result:
     """The result, or why there is none. Only a peer's failure is excused."""
     try:
         return measure()

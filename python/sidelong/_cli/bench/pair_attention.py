@@ -2,19 +2,18 @@
 
 import argparse
 from dataclasses import asdict
-from functools import partial
 
 import torch
 from torch import Tensor
 
 import sidelong
 from sidelong import reference
-from sidelong._cli.bench.contest import Result, attempt, measure_pass
+from sidelong._cli.bench.contest import Result, measure_all, measure_pass
 from sidelong._cli.bench.flags import add_flags, settings_from
 from sidelong._cli.bench.floor import floor_ms
 from sidelong._cli.bench.pair_peers import CONTENDERS
 from sidelong._cli.bench.pair_shapes import DEFAULTS, LAYERS, Case, Shape, make_case, make_shape
-from sidelong._cli.bench.report import PASSES, Report
+from sidelong._cli.bench.report import Report
 
 REFERENCE_SCORES = 1 << 24  # how many the float64 reference holds at a time
 
@@ -52,10 +51,7 @@ def compare(shape: Shape, case: Case, peers: list[str], repeats: int) -> Result:
 
         return measure_pass(work, exact if train else exact[:1], floors[which], repeats)
 
-    contenders = {
-        name: {which: attempt(partial(measure, name, which), excused=name != "sidelong") for which in PASSES}
-        for name in ("sidelong", *peers)
-    }
+    contenders = measure_all(measure, peers)
     kernel = sidelong.kernel_for(sidelong.pair_attention, case.q, case.k, case.v, case.pair_bias, case.key_mask)
     return asdict(shape) | {
         "kernel": kernel,

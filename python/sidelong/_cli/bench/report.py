@@ -12,7 +12,6 @@ from sidelong._cli.bench.flags import Settings
 from sidelong._cli.info import describe_build, describe_device
 
 FORMAT = 1  # of the JSON; docs/performance.md lists its fields
-PASSES = ("forward", "both")
 
 
 class Report:
@@ -34,9 +33,8 @@ class Report:
         self.console.print(f"Median ms of {timing}. {self.legend}")
 
     def add(self, case: Result) -> None:
-        rows = {}
-        if floors := case.get("floor_ms"):
-            rows[self.floor_name] = [f"{floors['forward']:.3f}", "", f"{floors['both']:.3f}"]
+        floors = case["floor_ms"]
+        rows = {self.floor_name: [f"{floors['forward']:.3f}", "", f"{floors['both']:.3f}"]}
         for name, passes in case["contenders"].items():
             if "ms" in passes["forward"]:
                 both = passes["both"]
@@ -55,7 +53,7 @@ class Report:
         return f"{result['ms']:.3f}" + (f" ({result['call_ms']:.3f})" if self.on_gpu and "call_ms" in result else "")
 
     def rating(self, result: Result) -> str:
-        return f"{result['over_floor']:.1f}" if "over_floor" in result else ""
+        return f"{result['over_floor']:.1f}"
 
     def cells_of_both(self, case: Result, passes: Result) -> list[str]:
         return [self.time(passes["both"]), self.rating(passes["both"])]

@@ -12,7 +12,7 @@ from torch.nn.functional import layer_norm, rms_norm
 
 import sidelong
 from sidelong import reference
-from sidelong._cli.bench.contest import Result, attempt, check_results, compile_afresh
+from sidelong._cli.bench.contest import Result, check_results, compile_afresh, measure_all
 from sidelong._cli.bench.flags import Settings, add_flags, settings_from
 from sidelong._cli.bench.report import StreamingReport
 from sidelong._cli.bench.streaming import Function, Workload, compare
@@ -131,14 +131,11 @@ def compare_calls(hidden: int, settings: Settings) -> Result:
     shapes = [(1, 1, hidden)] * 3 + [(hidden,)] * 2
     inputs = [torch.randn(shape, dtype=settings.dtype, device=settings.device) for shape in shapes]
 
-    def measure(name: str) -> Result:
+    def measure(name: str, _: str) -> Result:
         function = add_contenders()[name]()
         error = check_results([function(*inputs)], [add_in_pytorch(*(x.double() for x in inputs))])
         ms = call_ms(lambda: [function(*inputs) is None for _ in range(calls)], settings.device, settings.repeats)
         return {"error": error, "call_ms": ms / calls}
 
-    contenders = {
-        name: {"forward": attempt(partial(measure, name), excused=name != "sidelong")}
-        for name in ("sidelong", *settings.peers)
-    }
+    contenders = measure_all(measure, settings.peers, ["forward"])
     return {"name": f"token-{hidden}", "shapes": shapes, "kernel": kernel_of(inputs[0]), "contenders": contenders}

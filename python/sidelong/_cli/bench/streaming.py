@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidelong._cli.bench.contest import Result, attempt, check_results
+from sidelong._cli.bench.contest import Result, check_results, measure_all
 from sidelong._cli.bench.flags import Settings
-from sidelong._cli.bench.report import PASSES
 from sidelong._cli.measure import Work, call_ms, peak_bytes, replay_ms
 
 Function = Callable[..., Any]  # of the inputs; returns a tensor or several
@@ -81,10 +80,7 @@ def compare(workload: Workload, settings: Settings) -> Result:
         result = {"error": error, "peak_bytes": peak_bytes(works[0], device), "ms": ms}
         return result | {"over_floor": ms / floors[which]}
 
-    contenders = {
-        name: {which: attempt(partial(measure, name, which), excused=name != "sidelong") for which in PASSES}
-        for name in ("sidelong", *settings.peers)
-    }
+    contenders = measure_all(measure, settings.peers)
     sizes = {
         "shapes": workload.shapes,
         "forward_bytes": workload.forward_bytes,
