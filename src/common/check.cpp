@@ -110,6 +110,17 @@ const Argument& Argument::is_writable() const {
   return *this;
 }
 
+const Argument& Argument::is_contiguous() const {
+  if (std::ranges::count(shape_of(tensor_), 0) != 0) return *this;
+  std::int64_t stride = 1;
+  for (int axis = tensor_.rank - 1; axis >= 0; stride *= tensor_.shape[axis--]) {
+    if (tensor_.shape[axis] > 1 && tensor_.strides[axis] != stride) {
+      reject("be contiguous", "stride " + std::to_string(tensor_.strides[axis]) + " on axis " + std::to_string(axis));
+    }
+  }
+  return *this;
+}
+
 const Argument& Argument::is_same_or_apart(const TensorView& other, std::string_view other_name) const {
   if (!is_same_view(tensor_, other) && may_overlap(tensor_, other)) {
     reject("be " + std::string(other_name) + " itself or share no memory with it", "a tensor that partly overlaps it");

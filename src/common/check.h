@@ -39,6 +39,7 @@ class Argument {
   const Argument& has_shape(std::span<const std::int64_t> shape, std::string_view axes) const;
   const Argument& broadcasts_to(std::span<const std::int64_t> shape, std::string_view axes) const;
   const Argument& is_writable() const;
+  const Argument& is_contiguous() const;
   // For an output that may be written in place: it is `other` itself, or has no element in common with it.
   const Argument& is_same_or_apart(const TensorView& other, std::string_view other_name) const;
   const Argument& is_apart(const TensorView& other, std::string_view other_name) const;

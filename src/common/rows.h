@@ -14,8 +14,6 @@ class Divisor {
   Divisor() = default;
   explicit Divisor(std::uint64_t value) : value_(value), inverse_(~std::uint64_t{0} / value) {}
 
-  SIDELONG_HOST_DEVICE std::int64_t value() const { return static_cast<std::int64_t>(value_); }
-
   // Leaves the quotient in `number`, and returns the remainder.
   SIDELONG_HOST_DEVICE std::int64_t divide(std::int64_t& number) const {
 #ifdef __CUDA_ARCH__

@@ -9,7 +9,8 @@
 namespace sidelong {
 
 SIDELONG_HOST_DEVICE constexpr int size_of(DataType type) {
-  return type == DataType::kFloat32 ? 4 : type == DataType::kBool ? 1 : 2;
+  if (type == DataType::kInt64) return 8;
+  return type == DataType::kFloat32 || type == DataType::kInt32 ? 4 : type == DataType::kBool ? 1 : 2;
 }
 
 struct Strided {

@@ -3,7 +3,6 @@
 
 #include "common/pass.h"
 #include "common/target.h"
-#include "cpu/levels.h"
 #include "pair_attention/arguments.h"
 #include "pair_attention/choose.h"
 #include "pair_attention/cpu/passes.h"
@@ -15,12 +14,11 @@ namespace {
 class Call {
  public:
   Call(const pair::Problem& problem, Device device, const Context& context)
-      : p_(problem),
-        context_(context),
-        target_(device, context),
-        kernel_(pair::choose_kernel(problem, target_.hardware, context.kernel)) {}
+      : p_(problem), context_(context), target_(pair::kOperation, device, context) {
+    target_.kernel = pair::choose_kernel(problem, target_.hardware, context.kernel);
+  }
 
-  Kernel kernel() const { return kernel_; }
+  Kernel kernel() const { return target_.kernel; }
 
   void forward(Arena& arena, bool run) const {
     if (!has_scores()) {
@@ -28,10 +26,9 @@ class Call {
       target_.fill(p_.out, 0);
       target_.fill(p_.stats, -kInfinity);
       target_.fill(p_.lse, -kInfinity);
-    } else if (!is_gpu(kernel_)) {
-      cpu::at_level(kernel_, [&]<Kernel Level>() { pair::cpu_forward<Level>(p_, context_, arena, run); });
-    } else if constexpr (cuda::kBuilt) {
-      pair::sm90::forward(p_, target_.queue, arena, run);
+    } else {
+      target_.run([&]<Kernel Level>() { pair::cpu_forward<Level>(p_, context_, arena, run); },
+                  [&](const auto& queue) { pair::sm90::forward(p_, queue, arena, run); });
     }
   }
 
@@ -39,10 +36,9 @@ class Call {
     if (!has_scores()) {
       if (!run) return;
       for (const Strided* gradient : {&g.q, &g.k, &g.v, &g.pair_bias, &g.key_mask, &g.gate}) target_.fill(*gradient, 0);
-    } else if (!is_gpu(kernel_)) {
-      cpu::at_level(kernel_, [&]<Kernel Level>() { pair::cpu_backward<Level>(p_, g, context_, arena, run); });
-    } else if constexpr (cuda::kBuilt) {
-      pair::sm90::backward(p_, g, context_.deterministic, target_.queue, arena, run);
+    } else {
+      target_.run([&]<Kernel Level>() { pair::cpu_backward<Level>(p_, g, context_, arena, run); },
+                  [&](const auto& queue) { pair::sm90::backward(p_, g, context_.deterministic, queue, arena, run); });
     }
   }
 
@@ -52,7 +48,6 @@ class Call {
   pair::Problem p_;
   const Context& context_;
   Target target_;
-  Kernel kernel_;
 };
 
 auto forward_pass(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs, const Context& context) {

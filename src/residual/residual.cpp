@@ -3,7 +3,6 @@
 
 #include "common/pass.h"
 #include "common/target.h"
-#include "cpu/levels.h"
 #include "residual/arguments.h"
 
 namespace sidelong {
@@ -12,26 +11,17 @@ namespace {
 using residual::kAdd, residual::kNorm;
 
 void forward(std::string_view operation, const residual::Forward& p, Device device, const Context& context) {
-  const Target target(device, context);
-  const Kernel kernel = select_kernel(operation, target.hardware, context.kernel);
+  const Target target(operation, device, context);
   if (p.rows == 0 || p.hidden == 0) return;
-  if (!is_gpu(kernel)) {
-    cpu::at_level(kernel, [&]<Kernel Level>() { residual::cpu_forward<Level>(p, context); });
-  } else if constexpr (cuda::kBuilt) {
-    residual::gpu_forward(p, target.queue);
-  }
+  target.run([&]<Kernel Level>() { residual::cpu_forward<Level>(p, context); },
+             [&](const auto& queue) { residual::gpu_forward(p, queue); });
 }
 
 auto backward_pass(std::string_view operation, const residual::Backward& p, Device device, const Context& context) {
-  const Target target(device, context);
-  const Kernel kernel = select_kernel(operation, target.hardware, context.kernel);
-  return [p, target, kernel, &context](Arena& arena, bool run) {
+  return [p, target = Target(operation, device, context), &context](Arena& arena, bool run) {
     if (p.hidden == 0) return;
-    if (!is_gpu(kernel)) {
-      cpu::at_level(kernel, [&]<Kernel Level>() { residual::cpu_backward<Level>(p, context, arena, run); });
-    } else if constexpr (cuda::kBuilt) {
-      residual::gpu_backward(p, kernel, target.queue, arena, run);
-    }
+    target.run([&]<Kernel Level>() { residual::cpu_backward<Level>(p, context, arena, run); },
+               [&](const auto& queue) { residual::gpu_backward(p, target.kernel, queue, arena, run); });
   };
 }
 
@@ -48,7 +38,7 @@ auto norm_backward_pass(const Norm& norm, const ResidualNormOutputs& outputs, co
 
 std::string_view residual_kernel(ResidualTerms terms, const Context& context) {
   residual::check_terms(kAdd, terms);
-  return name_of(select_kernel(kAdd, hardware_of(terms[0].tensor.device), context.kernel));
+  return name_of(Target(kAdd, terms[0].tensor.device, context).kernel);
 }
 
 void residual_add(ResidualTerms terms, const TensorView& total, const Context& context) {

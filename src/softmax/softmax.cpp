@@ -6,7 +6,6 @@
 
 #include "common/check.h"
 #include "common/target.h"
-#include "cpu/levels.h"
 #include "softmax/problem.h"
 
 namespace sidelong {
@@ -100,7 +99,7 @@ Problem check_inputs(const Checker& check, const SoftmaxInputs& inputs, const So
 
 std::string_view softmax_kernel(const SoftmaxInputs& inputs, const SoftmaxOptions& options, const Context& context) {
   check_inputs(Checker("x", inputs.x), inputs, options);
-  return name_of(select_kernel(kOperation, hardware_of(inputs.x.device), context.kernel));
+  return name_of(Target(kOperation, inputs.x.device, context).kernel);
 }
 
 void softmax(const SoftmaxInputs& inputs, const SoftmaxOptions& options, const SoftmaxOutputs& outputs,
@@ -114,14 +113,10 @@ void softmax(const SoftmaxInputs& inputs, const SoftmaxOptions& options, const S
   if (outputs.sink_weights)
     p.sink_weights = check.rows(check.per_row("sink_weights", *outputs.sink_weights).is_writable());
 
-  const Target target(inputs.x.device, context);
-  const Kernel kernel = select_kernel(kOperation, target.hardware, context.kernel);
+  const Target target(kOperation, inputs.x.device, context);
   if (p.rows == 0) return;
-  if (!is_gpu(kernel)) {
-    cpu::at_level(kernel, [&]<Kernel Level>() { masked::cpu_forward<Level>(p, context); });
-  } else if constexpr (cuda::kBuilt) {
-    masked::gpu_forward(p, kernel, target.queue);
-  }
+  target.run([&]<Kernel Level>() { masked::cpu_forward<Level>(p, context); },
+             [&](const auto& queue) { masked::gpu_forward(p, target.kernel, queue); });
 }
 
 void softmax_backward(const std::optional<TensorView>& x, const SoftmaxOptions& options, const SoftmaxOutputs& outputs,
@@ -149,14 +144,10 @@ void softmax_backward(const std::optional<TensorView>& x, const SoftmaxOptions& 
     g.sinks = check.rows(check.per_row("the gradient of sinks", *gradients.sinks).is_writable());
   }
 
-  const Target target(outputs.out.device, context);
-  const Kernel kernel = select_kernel(kOperation, target.hardware, context.kernel);
+  const Target target(kOperation, outputs.out.device, context);
   if (p.rows == 0) return;
-  if (!is_gpu(kernel)) {
-    cpu::at_level(kernel, [&]<Kernel Level>() { masked::cpu_backward<Level>(p, g, context); });
-  } else if constexpr (cuda::kBuilt) {
-    masked::gpu_backward(p, g, kernel, target.queue);
-  }
+  target.run([&]<Kernel Level>() { masked::cpu_backward<Level>(p, g, context); },
+             [&](const auto& queue) { masked::gpu_backward(p, g, target.kernel, queue); });
 }
 
 }  // namespace sidelong
