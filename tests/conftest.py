@@ -65,6 +65,16 @@ def any_backend(request):
     yield from use(request)
 
 
+@pytest.fixture(
+    params=backends("cpu", CPU_KERNELS[:1], HALVES)
+    + backends("cpu", CPU_KERNELS, FLOATS[:1])
+    + backends("cuda", ["sm80"], FLOATS)
+)
+def edge_backend(request):
+    """Every type and every CPU level. Both GPU families run the same kernels over edges."""
+    yield from use(request)
+
+
 @pytest.fixture(params=backends("cuda", ["sm90"], HALVES[:1]))
 def gpu(request):
     yield from use(request)

@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy
 import pytest
 import torch
 
@@ -81,6 +82,25 @@ def test_streaming_benches(each_device, tmp_path, monkeypatch, module, shapes):
         assert all(result["error"] < 0.01 for passes in case["contenders"].values() for result in passes.values())
 
 
+@pytest.mark.parametrize("work", ["attention", "pointops"])
+def test_edge_bench_reads_files_and_generates_graphs(each_device, tmp_path, work):
+    generator = numpy.random.default_rng(0)
+    files = {
+        "cloud": generator.random((40, 3)).astype(">f4"),
+        "graph": generator.integers(9, size=(50, 2), dtype="u1").T,
+    }
+    for name, array in files.items():
+        numpy.save(tmp_path / name, array)
+    flags = ["--inputs", *(str(tmp_path / f"{name}.npy") for name in files), "--shapes", "power-law-2000"]
+    flags += ["--work", work, "--dtype", "float32", "--peers", "pyg", "eager"]
+    cases = bench(tmp_path, each_device, *flags, operation="edges")["cases"]
+    assert [case["edges"] for case in cases] == [640, 50, 2000]
+    assert cases[2]["largest_degree"] > 500
+    for case in cases:
+        assert case["sort_ms"] > 0
+        assert all(result["error"] < 1e-5 for passes in case["contenders"].values() for result in passes.values())
+
+
 def test_peak_memory_counts_what_is_held_at_once(each_device):
     def work():
         for _ in range(3):
@@ -96,6 +116,7 @@ def test_peak_memory_counts_what_is_held_at_once(each_device):
         ("demo --picture no/such/folder.png", "--picture: must be a file in a folder that exists"),
         ("demo --picture maps.txt", "--picture: must end in .png"),
         ("bench pair-attention --shapes square-3", "--shapes: must be KIND or KIND-SIZE"),
+        ("bench edges --inputs missing.npy", "--inputs: must be a .npy file of finite positions"),
         ("bench pair-attention --kernel turbo", "forced kernel must be one"),
     ],
 )

@@ -1,12 +1,20 @@
 """The fused attention kernels that FlashAttention leaves out."""
 
+from sidelong._edge_order import Edges
+from sidelong._edges import edge_attention, edge_dot, edge_softmax, edge_softmax_sum, edge_sum
 from sidelong._kernels import available_kernels, force_kernel, kernel_for
 from sidelong._pair_attention import pair_attention
 from sidelong._residual import residual_add, residual_norm
 from sidelong._softmax import softmax
 
 __all__ = [
+    "Edges",
     "available_kernels",
+    "edge_attention",
+    "edge_dot",
+    "edge_softmax",
+    "edge_softmax_sum",
+    "edge_sum",
     "force_kernel",
     "kernel_for",
     "pair_attention",

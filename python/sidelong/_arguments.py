@@ -1,9 +1,15 @@
 """What every operation does to its arguments before the library checks them."""
 
+from collections.abc import Callable
+from functools import wraps
 from numbers import Real
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def check_tensors(operation: str, required: dict[str, object], optional: dict[str, object]) -> None:
@@ -61,6 +67,16 @@ def is_traced(*tensors: Tensor | None) -> bool:
         if tensor is not None and (type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta):
             return True
     return False
+
+
+def outside_compiler(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """`torch.compiler.disable`, without the second that it takes to import the compiler."""
+
+    @wraps(function)
+    def run(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return run
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -8,7 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, pad, rms_norm
 
-__all__ = ["pair_attention", "residual_add", "residual_norm", "softmax"]
+from sidelong._edge_order import Edges
+
+__all__ = [
+    "edge_attention",
+    "edge_dot",
+    "edge_softmax",
+    "edge_softmax_sum",
+    "edge_sum",
+    "pair_attention",
+    "residual_add",
+    "residual_norm",
+    "softmax",
+]
 
 
 def pair_attention(
@@ -110,3 +122,86 @@ def residual_norm(
     if bias is not None:
         normed = normed + bias
     return normed.to(dtype or min(_full_types(terms), key=lambda each: each.itemsize)), total
+
+
+def _gather(points: Tensor, index: Tensor) -> Tensor:
+    """A pad's -1 finds a row of zeros. The gradient is summed in float32 or wider."""
+    wide = points.to(torch.promote_types(points.dtype, torch.float32))
+    return torch.cat([wide, wide.new_zeros(1, *points.shape[1:])])[index].to(points.dtype)
+
+
+def _scatter(terms: Tensor, edges: Edges, targets: int) -> Tensor:
+    """Like a matrix product, it sums in float32 or wider. Pads go to a spare row."""
+    wide = terms.flatten(0, len(edges.shape) - 1).to(torch.promote_types(terms.dtype, torch.float32))
+    index = edges.target.flatten() % (targets + 1)
+    return wide.new_zeros(targets + 1, *wide.shape[1:]).index_add(0, index, wide)[:-1].to(terms.dtype)
+
+
+def _per_edge(x: Tensor, edges: Edges, axes: int, pad_with: float = 0.0) -> Tensor:
+    """Gives `x` that many axes after those of the edges, and hides what it holds at pads."""
+    x = x.view(*x.shape, *[1] * (len(edges.shape) + axes - x.dim()))
+    return x.masked_fill((edges.target < 0).view(*edges.shape, *[1] * axes), pad_with)
+
+
+def edge_dot(q: Tensor, k: Tensor, edges: Edges, weight: Tensor | None = None) -> Tensor:
+    """What `sidelong.edge_dot` computes."""
+    terms = _gather(q, edges.target) * _gather(k, edges.source)
+    return _per_edge(terms if weight is None else terms * weight, edges, 2).sum(-1).to(q.dtype)
+
+
+def edge_softmax(logits: Tensor, edges: Edges) -> Tensor:
+    """What `sidelong.edge_softmax` computes."""
+    x, target = _per_edge(logits, edges, 1, -math.inf), edges.target
+    targets = int(pad(target.flatten(), (0, 1)).max()) + 1
+    flat = x.detach().flatten(0, -2)
+    largest = flat.new_full((targets, x.shape[-1]), -math.inf)
+    largest.scatter_reduce_(0, target.clamp(min=0).view(-1, 1).expand_as(flat), flat, "amax")
+    weights = (x - _gather(largest.masked_fill(largest.isneginf(), 0.0), target)).exp()
+    sums = _gather(_scatter(weights, edges, targets), target)
+    return _per_edge(weights / sums.masked_fill(sums == 0, 1.0), edges, 1).view(logits.shape)
+
+
+def _weighted_sum(weights: Tensor, v: Tensor, edges: Edges, edge_value: Tensor | None, targets: int) -> Tensor:
+    values = _gather(v, edges.source)
+    if edge_value is not None:
+        values = values + _per_edge(edge_value, edges, 2)
+    return _scatter(_per_edge(weights, edges, 2) * values, edges, targets).to(v.dtype)
+
+
+def _kept_softmax(logits: Tensor, edges: Edges, keep: Tensor | None) -> Tensor:
+    weights = _per_edge(edge_softmax(logits, edges), edges, 1)
+    return weights if keep is None else weights * _per_edge(keep.detach(), edges, 1)
+
+
+def edge_sum(weights: Tensor, v: Tensor, edges: Edges, edge_value: Tensor | None = None) -> Tensor:
+    """What `sidelong.edge_sum` computes."""
+    return _weighted_sum(weights, v, edges, edge_value, len(v) if edges.num_targets is None else edges.num_targets)
+
+
+def edge_softmax_sum(
+    logits: Tensor, v: Tensor, edges: Edges, edge_value: Tensor | None = None, *, keep: Tensor | None = None
+) -> Tensor:
+    """What `sidelong.edge_softmax_sum` computes."""
+    return edge_sum(_kept_softmax(logits, edges, keep), v, edges, edge_value)
+
+
+def edge_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    edges: Edges,
+    *,
+    scale: float | None = None,
+    edge_bias: Tensor | None = None,
+    edge_key: Tensor | None = None,
+    edge_value: Tensor | None = None,
+    keep: Tensor | None = None,
+) -> Tensor:
+    """What `sidelong.edge_attention` computes."""
+    keys = _gather(k, edges.source)
+    if edge_key is not None:
+        keys = keys + _per_edge(edge_key, edges, 2)
+    logits = (_gather(q, edges.target) * keys).sum(-1) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if edge_bias is not None:
+        logits = logits + _per_edge(edge_bias, edges, 1)
+    return _weighted_sum(_kept_softmax(logits, edges, keep), v, edges, edge_value, len(q))

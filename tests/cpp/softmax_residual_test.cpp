@@ -8,8 +8,6 @@
 namespace sidelong {
 namespace {
 
-auto is_near(const std::vector<float>& expected) { return testing::Pointwise(testing::FloatNear(1e-5F), expected); }
-
 TEST(Softmax, CausalAndInPlaceInBothPasses) {
   for (const std::string_view kernel : available_kernels({})) {
     std::vector<float> x{5, NAN, 0, 2 * std::log(3.0F)};

@@ -22,6 +22,10 @@ inline TensorView view_of(std::vector<float>& values, const std::vector<std::int
   return view;
 }
 
+inline auto is_near(const std::vector<float>& expected) {
+  return testing::Pointwise(testing::FloatNear(1e-5F), expected);
+}
+
 inline auto is_rejected_with(const std::string& text) {
   return testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr(text));
 }

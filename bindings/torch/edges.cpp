@@ -1,0 +1,100 @@
+#include "sidelong/edges.h"
+
+#include <vector>
+
+#include "adapter.h"
+
+namespace sidelong::adapter {
+namespace {
+
+using Numbers = std::vector<std::int64_t>;
+using Maybe = const OptionalTensor&;
+
+EdgeSummary summary_of(const Numbers& numbers) {
+  EdgeSummary summary{};
+  for (std::size_t i = 0; i < summary.size(); ++i) summary[i] = static_cast<std::int32_t>(numbers.at(i));
+  return summary;
+}
+
+EdgeInputs inputs_of(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe scores, Maybe weight,
+                     Maybe keep, std::int64_t operation, std::optional<double> scale) {
+  return {
+      static_cast<EdgeOperation>(operation),
+      {view_of(q), view_of(k), view_of(v), view_of(edge_key), view_of(edge_value), view_of(scores), view_of(weight)},
+      view_of(keep),
+      scale};
+}
+
+Tensor sort(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources) {
+  const EdgeIndices indices{view_of(target), view_of(source), num_targets, num_sources};
+  Tensor order = torch::stable::new_empty(target, {edge_order_size(indices)}, torch::headeronly::ScalarType::Int);
+  const std::string any_kernel;
+  const Context context = context_for(indices.target.device, any_kernel);
+  const Scratch scratch(target, sort_edges_workspace(indices, context));
+  sort_edges(indices, output_view_of(order), context, scratch.workspace());
+  return order;
+}
+
+void check(const Numbers& summary) { check_edges(summary_of(summary)); }
+
+std::string kernel_name(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe scores, Maybe weight,
+                        Maybe keep, const Tensor& order, const Numbers& summary, std::int64_t operation,
+                        std::optional<double> scale, const std::string& kernel) {
+  const EdgeInputs inputs = inputs_of(q, k, v, edge_key, edge_value, scores, weight, keep, operation, scale);
+  return std::string(edge_kernel({view_of(order), summary_of(summary)}, inputs, {.kernel = kernel}));
+}
+
+void forward(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe scores, Maybe weight, Maybe keep,
+             const Tensor& order, const Numbers& summary, std::int64_t operation, std::optional<double> scale,
+             const std::string& kernel, const Tensor& out, Maybe statistics) {
+  const Edges edges{view_of(order), summary_of(summary)};
+  const EdgeInputs inputs = inputs_of(q, k, v, edge_key, edge_value, scores, weight, keep, operation, scale);
+  const EdgeOutputs outputs{output_view_of(out), view_of(statistics)};
+  const Context context = context_for(outputs.out.device, kernel);
+  const Scratch scratch(out, edge_forward_workspace(edges, inputs, outputs, context));
+  edge_forward(edges, inputs, outputs, context, scratch.workspace());
+}
+
+void backward(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe scores, Maybe weight, Maybe keep,
+              const Tensor& order, const Numbers& summary, std::int64_t operation, std::optional<double> scale,
+              const std::string& kernel, const Tensor& out, Maybe statistics, const Tensor& grad_out, Maybe grad_q,
+              Maybe grad_k, Maybe grad_v, Maybe grad_edge_key, Maybe grad_edge_value, Maybe grad_scores,
+              Maybe grad_weight) {
+  const Edges edges{view_of(order), summary_of(summary)};
+  const EdgeInputs inputs = inputs_of(q, k, v, edge_key, edge_value, scores, weight, keep, operation, scale);
+  const EdgeOutputs outputs{view_of(out), view_of(statistics)};
+  const EdgeGradients gradients{
+      view_of(grad_out),
+      {output_view_of(grad_q), output_view_of(grad_k), output_view_of(grad_v), output_view_of(grad_edge_key),
+       output_view_of(grad_edge_value), output_view_of(grad_scores), view_of(grad_weight)}};
+  const Context context = context_for(outputs.out.device, kernel);
+  const Scratch scratch(out, edge_backward_workspace(edges, inputs, outputs, gradients, context));
+  edge_backward(edges, inputs, outputs, gradients, context, scratch.workspace());
+}
+
+}  // namespace
+
+#define SIDELONG_INPUTS                                                                                     \
+  "Tensor? q, Tensor? k, Tensor? v, Tensor? edge_key, Tensor? edge_value, Tensor? scores, Tensor? weight, " \
+  "Tensor? keep, Tensor order, int[] summary, int operation, float? scale, str kernel"
+
+STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
+  m.def("_edges_sort(Tensor target, Tensor source, int num_targets, int num_sources) -> Tensor");
+  m.def("_edges_check(int[] summary) -> ()");
+  m.def("_edges_kernel(" SIDELONG_INPUTS ") -> str");
+  m.def("_edges_into(" SIDELONG_INPUTS ", Tensor(a!) out, Tensor(b!)? statistics) -> ()");
+  m.def("_edges_backward_into(" SIDELONG_INPUTS
+        ", Tensor out, Tensor? statistics, Tensor grad_out, Tensor(a!)? grad_q, Tensor(b!)? grad_k, "
+        "Tensor(c!)? grad_v, Tensor(d!)? grad_edge_key, Tensor(e!)? grad_edge_value, Tensor(f!)? grad_scores, "
+        "Tensor(g!)? grad_weight) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(sidelong, CompositeExplicitAutograd, m) {
+  m.impl("_edges_sort", TORCH_BOX(&sort));
+  m.impl("_edges_check", TORCH_BOX(&check));
+  m.impl("_edges_kernel", TORCH_BOX(&kernel_name));
+  m.impl("_edges_into", TORCH_BOX(&forward));
+  m.impl("_edges_backward_into", TORCH_BOX(&backward));
+}
+
+}  // namespace sidelong::adapter

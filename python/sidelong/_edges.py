@@ -1,0 +1,163 @@
+"""Attention over edges: the five public functions, and the shapes that they accept."""
+
+from collections.abc import Callable
+from inspect import signature
+from typing import Any
+
+from torch import Tensor
+
+from sidelong import _kernels
+from sidelong._arguments import autocast, autocast_type, check_number, check_tensors
+from sidelong._edge_order import Edges
+from sidelong._edges_autograd import OPERATIONS, Inputs, apply_edges
+from sidelong._library import call, ops
+
+
+def edge_dot(q: Tensor, k: Tensor, edges: Edges, weight: Tensor | None = None) -> Tensor:
+    """For each edge and head, the sum over the channels of `q[target] * k[source] * weight`.
+
+    Args:
+        q: `[targets, heads, dim]`, in float16, bfloat16 or float32, with any strides.
+        k: `[sources, heads, dim]`.
+        edges: On the same device.
+        weight: `[dim]`, in any float type.
+
+    Returns:
+        `[*edges.shape, heads]`, with zeros at pads.
+    """
+    return _by_edge(apply_edges(prepare("edge_dot", edges, {"q": q, "k": k}, {"weight": weight})), edges)
+
+
+def edge_softmax(logits: Tensor, edges: Edges) -> Tensor:
+    """A softmax over each target's edges, of `[*edges.shape, heads]` or `edges.shape`. Pads get zeros."""
+    return apply_edges(prepare("edge_softmax", edges, {"logits": logits}, {})).view(logits.shape)
+
+
+def edge_sum(weights: Tensor, v: Tensor, edges: Edges, edge_value: Tensor | None = None) -> Tensor:
+    """For each target, the sum over its edges of `weights * (v[source] + edge_value)`.
+
+    Args:
+        weights: `[*edges.shape, heads]`, in any float type. The heads' axis may be 1 or absent.
+        v: `[sources, heads, dim]`.
+        edges: If it has no `num_targets`, there are as many targets as `v` has points.
+        edge_value: `[*edges.shape, heads, dim]`, in `v`'s type.
+
+    Returns:
+        `[targets, heads, dim]`, in `v`'s type, with heads innermost in memory if `v` has them so.
+    """
+    return apply_edges(prepare("edge_sum", edges, {"v": v, "weights": weights}, {"edge_value": edge_value}))
+
+
+def edge_softmax_sum(
+    logits: Tensor, v: Tensor, edges: Edges, edge_value: Tensor | None = None, *, keep: Tensor | None = None
+) -> Tensor:
+    """`edge_sum(edge_softmax(logits, edges) * keep, v, edges, edge_value)`, in one pass.
+
+    `keep` is shaped like `logits`, boolean or float, and has no gradient.
+    """
+    optional = {"edge_value": edge_value, "keep": keep}
+    return apply_edges(prepare("edge_softmax_sum", edges, {"v": v, "logits": logits}, optional))
+
+
+def edge_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    edges: Edges,
+    *,
+    scale: float | None = None,
+    edge_bias: Tensor | None = None,
+    edge_key: Tensor | None = None,
+    edge_value: Tensor | None = None,
+    keep: Tensor | None = None,
+) -> Tensor:
+    """`edge_softmax_sum` of the logits `scale * q[target] . (k[source] + edge_key) + edge_bias`, in one pass.
+
+    Args:
+        q: `[targets, heads, dim]`, in float16, bfloat16 or float32, with any strides.
+        k: `[sources, heads, dim]`.
+        v: Like `k`.
+        edges: On the same device.
+        scale: `dim ** -0.5` by default.
+        edge_bias: `[*edges.shape, heads]`, in any float type. The heads' axis may be 1 or absent.
+        edge_key: `[*edges.shape, heads, dim]`.
+        edge_value: Like `edge_key`.
+        keep: Shaped like `edge_bias`, boolean or float. It multiplies the weights, and has no gradient.
+    """
+    optional = {"edge_bias": edge_bias, "edge_key": edge_key, "edge_value": edge_value, "keep": keep}
+    return apply_edges(prepare("edge_attention", edges, {"q": q, "k": k, "v": v}, optional, scale))
+
+
+_FEATURES = ("q", "k", "v", "edge_key", "edge_value")
+_SCORES = ("logits", "weights", "edge_bias")
+
+
+def prepare(
+    operation: str, edges: Edges, required: dict[str, Any], optional: dict[str, Any], scale: float | None = None
+) -> Inputs:
+    check_tensors(operation, required, optional)
+    if not isinstance(edges, Edges):
+        raise TypeError(f"{operation}: edges must be a sidelong.Edges, got {type(edges).__name__}")
+    if scale is not None:
+        check_number(operation, "scale", scale)
+    first = next(required[name] for name in ("q", "v", "logits") if name in required)
+    heads = first.shape[1] if first.dim() == 3 and operation != "edge_softmax" else None
+    dtype = autocast_type(first)
+
+    tensors = {}
+    for name, tensor in (required | optional).items():
+        if tensor is None:
+            continue
+        if dtype is not None and name in _FEATURES:
+            tensor = autocast(tensor, dtype)
+        if name in ("q", "k", "v"):
+            _check_points(operation, name, tensor, edges.num_targets if name == "q" else edges.num_sources)
+        elif name in _FEATURES:
+            tensor = _flatten(operation, name, tensor, edges, "heads, dim", (2,))
+        elif name != "weight":
+            tensor = _flatten(operation, name, tensor.detach() if name == "keep" else tensor, edges, "heads", (0, 1))
+            tensor = tensor[:, None] if tensor.dim() == 1 else tensor
+            if heads is not None and heads != 1 and tensor.shape[1] == 1:
+                tensor = tensor.expand(-1, heads)
+        tensors["scores" if name in _SCORES else name] = tensor
+
+    get = tensors.get
+    features = (get("q"), get("k"), get("v"), get("edge_key"), get("edge_value"), get("scores"), get("weight"))
+    options = (OPERATIONS.index(operation), scale, _kernels.forced)
+    return Inputs(*features, get("keep"), edges._order, edges._summary, *options, edges.num_targets)
+
+
+def _check_points(operation: str, name: str, tensor: Tensor, count: int | None) -> None:
+    """The library accepts more points than it sorted, for edges with no count."""
+    if tensor.dim() != 3 or (count is not None and tensor.shape[0] != count):
+        points = "targets" if name == "q" else "sources"
+        wanted = "" if count is None else f" with {count} {points}"
+        raise ValueError(
+            f"{operation}: {name} must have shape [{points}, heads, dim]{wanted}, got {list(tensor.shape)}"
+        )
+
+
+def _flatten(operation: str, name: str, tensor: Tensor, edges: Edges, axes: str, ranks: tuple[int, ...]) -> Tensor:
+    leading = len(edges.shape)
+    if tensor.shape[:leading] != edges.shape or tensor.dim() - leading not in ranks:
+        sizes = ", ".join(map(str, edges.shape))
+        raise ValueError(f"{operation}: {name} must have shape [{sizes}, {axes}], got {list(tensor.shape)}")
+    return tensor.flatten(0, leading - 1)
+
+
+def _by_edge(out: Tensor, edges: Edges) -> Tensor:
+    return out if len(edges.shape) == 1 else out.unflatten(0, edges.shape)
+
+
+def _chooser(function: Callable[..., Tensor]) -> Callable[..., str]:
+    def choose(*args: Any, **kwargs: Any) -> str:
+        given = signature(function).bind(*args, **kwargs).arguments
+        edges, scale = given.pop("edges"), given.pop("scale", None)
+        inputs = prepare(function.__name__, edges, {name: x for name, x in given.items() if x is not None}, {}, scale)
+        return str(call(ops._edges_kernel, *inputs[:-1]))
+
+    return choose
+
+
+for _function in (edge_dot, edge_softmax, edge_sum, edge_softmax_sum, edge_attention):
+    _kernels.choosers[_function] = _chooser(_function)

@@ -1,0 +1,148 @@
+// A point's or an edge's features as float32, head after head, each padded with zeros to whole slots.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/convert.h"
+#include "cpu/simd.h"
+#include "edges/steps.h"
+
+namespace sidelong::edges::SIDELONG_LEVEL {
+
+// No wider than the smallest heads that models use.
+inline constexpr int kSlotLanes = std::min(cpu::SIDELONG_LEVEL::kLanes, kCpuSlot);
+using Slot = float __attribute__((vector_size(kSlotLanes * sizeof(float)), aligned(sizeof(float)), may_alias));
+
+inline Slot& slot_at(float* at) { return *reinterpret_cast<Slot*>(at); }
+inline const Slot& slot_at(const float* at) { return *reinterpret_cast<const Slot*>(at); }
+
+inline float sum_of(Slot x) {
+  using Four = float __attribute__((vector_size(4 * sizeof(float))));
+  Four parts[kSlotLanes / 4];
+  std::memcpy(parts, &x, sizeof x);
+  Four four = parts[0];
+  if constexpr (kSlotLanes > 4) four += parts[kSlotLanes / 4 - 1];
+  four += __builtin_shufflevector(four, four, 2, 3, 2, 3);
+  return four[0] + four[1];
+}
+
+// One worker's scratch memory, and what it does to rows. A "scalar" row has one number for each head.
+class Worker {
+ public:
+  Worker(const Walk& walk, float* scratch)
+      : heads(walk.heads), dim(walk.dim), pitch(round_up(dim, kCpuSlot)), width(heads * pitch), free_(scratch) {}
+
+  const int heads, dim, pitch, width;
+
+  // Zeroed. cpu_scratch says how many there is room for.
+  float* new_row() { return clear(take(width), width); }
+  // For `count` scalar rows, with room for a last whole vector.
+  float* new_scalars(int count = 1) { return take(round_up(count * heads, 16)); }
+
+  static float* clear(float* values, int count) { return std::fill_n(values, count, 0.0F) - count; }
+
+  // Returns the tensor's own memory if it is laid out so, and otherwise a copy in `buffer`.
+  const float* read(const Field& from, std::int64_t row, float* buffer) const {
+    if (from.type == DataType::kFloat32 && is_dense(from)) return static_cast<float*>(from.data) + from.offset(row);
+    for_each_element(from, row, [buffer](auto element, int i) { buffer[i] = cpu::widen(element); });
+    return buffer;
+  }
+
+  const float* gather(const Gather& from, const Link& link, float* buffer) const {
+    if (!from.edges) return from.points ? read(from.points, link.other, buffer) : buffer;
+    if (!from.points) return read(from.edges, link.edge, buffer);
+    const float* point = read(from.points, link.other, buffer);
+    for_each_element(from.edges, link.edge, [=](auto element, int i) { buffer[i] = point[i] + cpu::widen(element); });
+    return buffer;
+  }
+
+  void write(const Field& to, std::int64_t row, const float* values) const {
+    for_each_element(to, row, [values](auto& element, int i) { cpu::narrow(values[i], element); });
+  }
+
+  void prefetch(const Gather& from, const Link& link) const {
+    prefetch(from.points, link.other);
+    prefetch(from.edges, link.edge);
+  }
+
+  void read_scalars(const Field& from, std::int64_t row, float* to) const {
+    if (from.type == DataType::kBool) {
+      const auto* flags = static_cast<const std::uint8_t*>(from.data) + from.offset(row);
+      for (int head = 0; head < heads; ++head) to[head] = flags[head * from.head_stride] != 0 ? 1 : 0;
+      return;
+    }
+    cpu::with_elements(from, from.offset(row), [&](const auto* data) {
+      for (int head = 0; head < heads; ++head) to[head] = cpu::widen(data[head * from.head_stride]);
+    });
+  }
+
+  // Skips a tensor that is absent.
+  void write_scalars(const Field& to, std::int64_t row, const float* values) const {
+    if (!to) return;
+    cpu::with_elements(to, to.offset(row), [&](auto* data) {
+      for (int head = 0; head < heads; ++head) cpu::narrow(values[head], data[head * to.head_stride]);
+    });
+  }
+
+  void dot(const float* a, const float* b, float* scalars) const {
+    for (int head = 0; head < heads; ++head) {
+      Slot total{};
+      for (int i = head * pitch; i < (head + 1) * pitch; i += kSlotLanes) total += slot_at(a + i) * slot_at(b + i);
+      scalars[head] = sum_of(total);
+    }
+  }
+
+  // to += scalars * x
+  void add(float* to, const float* scalars, const float* x) const {
+    for_each_slot([=](int head, int i) { slot_at(to + i) += scalars[head] * slot_at(x + i); });
+  }
+
+  // to = scalars * x
+  float* scale(float* to, const float* scalars, const float* x) const {
+    for_each_slot([=](int head, int i) { slot_at(to + i) = scalars[head] * slot_at(x + i); });
+    return to;
+  }
+
+ private:
+  float* take(int count) { return (free_ += count) - count; }
+
+  bool is_dense(const Field& tensor) const {
+    return dim == pitch && tensor.channel_stride == 1 && (tensor.head_stride == dim || heads == 1);
+  }
+
+  template <class Visit>
+  void for_each_slot(const Visit& visit) const {
+    for (int head = 0; head < heads; ++head) {
+      for (int i = head * pitch; i < (head + 1) * pitch; i += kSlotLanes) visit(head, i);
+    }
+  }
+
+  // Calls move(element, its index in a row).
+  template <class Move>
+  void for_each_element(const Field& tensor, std::int64_t row, const Move& move) const {
+    cpu::with_elements(tensor, tensor.offset(row), [&](auto* data) {
+      if (is_dense(tensor)) {
+        for (int i = 0, count = width; i < count; ++i) move(data[i], i);
+        return;
+      }
+      for (int head = 0; head < heads; ++head) {
+        for (int channel = 0; channel < dim; ++channel)
+          move(data[tensor.offset(0, head, channel)], head * pitch + channel);
+      }
+    });
+  }
+
+  void prefetch(const Field& tensor, std::int64_t row) const {
+    constexpr int kLine = 64;
+    constexpr int kMost = 16 * kLine;  // further along a row, the processor's own prefetcher has taken over
+    if (!tensor) return;
+    const auto* start = static_cast<const std::byte*>(tensor.data) + tensor.offset(row) * size_of(tensor.type);
+    const int bytes = std::min(kMost, heads * dim * size_of(tensor.type));
+    for (int i = 0; i < bytes; i += kLine) __builtin_prefetch(start + i);
+  }
+
+  float* free_;
+};
+
+}  // namespace sidelong::edges::SIDELONG_LEVEL

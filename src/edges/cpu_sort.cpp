@@ -1,0 +1,65 @@
+// A counting sort from each end, the two on separate threads.
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "cpu/parallel.h"
+#include "edges/sort.h"
+
+namespace sidelong::edges {
+namespace {
+
+// Leaves in `starts` where each point's links start, and after the last point's, where the pads' do.
+void sort_links(const Side& side, const std::int32_t* own, const std::int32_t* other, int edges, int* starts) {
+  const auto bucket = [&](int edge) { return own[edge] == kNone ? side.points : own[edge]; };
+  std::fill_n(starts, side.points + 1, 0);
+  for (int edge = 0; edge < edges; ++edge) ++starts[bucket(edge)];
+  std::inclusive_scan(starts, starts + side.points + 1, starts);
+  for (int edge = edges - 1; edge >= 0; --edge) side.links[--starts[bucket(edge)]] = {other[edge], edge};
+}
+
+// Also counts the hubs and their pieces.
+void list_tasks(Side& side, const int* starts) {
+  const auto task_of = [starts](int point) { return Task{point, starts[point], starts[point + 1]}; };
+  for (int point = 0; point < side.points; ++point) {
+    if (!is_hub(task_of(point))) continue;
+    split_hub(side, task_of(point), side.hub_count, side.piece_count);
+    side.piece_count = side.hubs[side.hub_count++].end;
+  }
+  for (int first = 0; first < side.points; first += kWindow) {
+    Task* window = side.tasks + side.piece_count + first;
+    const int count = std::min(kWindow, side.points - first);
+    for (int i = 0; i < count; ++i) window[i] = is_hub(task_of(first + i)) ? Task{kNone, 0, 0} : task_of(first + i);
+    std::stable_sort(window, window + count,
+                     [](const Task& a, const Task& b) { return a.end - a.first > b.end - b.first; });
+  }
+}
+
+}  // namespace
+
+void cpu_sort(const Sort& sort, const Context& context, Arena& arena, bool run) {
+  Summary summary = sort.summary;
+  const std::array starts = {arena.take<int>(summary.points[kTarget] + 1),
+                             arena.take<int>(summary.points[kSource] + 1)};
+  if (!run) return;
+
+  const Layout layout(summary);
+  std::fill_n(sort.order, layout.size, 0);
+  const std::array ends = {sort.order + layout.indices[kTarget], sort.order + layout.indices[kSource]};
+  for (int edge = summary.edges - 1; edge >= 0; --edge) {
+    if (!sort.read_edge(edge, ends[kTarget][edge], ends[kSource][edge])) summary.bad_position = edge;
+  }
+  sort.describe_bad_index(summary);
+
+  cpu::for_each_task(context, 2, [&](std::int64_t end, int /*worker*/) {
+    Side side = side_of(sort.order, sort.summary, static_cast<End>(end));
+    sort_links(side, ends[end], ends[1 - end], summary.edges, starts[end]);
+    list_tasks(side, starts[end]);
+    summary.pieces[end] = side.piece_count;
+    summary.hubs[end] = side.hub_count;
+  });
+  summary.links = starts[kTarget][summary.points[kTarget]];
+  *reinterpret_cast<Summary*>(sort.order) = summary;
+}
+
+}  // namespace sidelong::edges

@@ -1,0 +1,272 @@
+// How threads share a walk. A task and a head go to a few adjacent lanes, each with a slot of the head's channels;
+// the next lanes have the task's next head, so that a gather reads a point's row in one sweep. A lane has several
+// edges in flight. Nothing goes through shared memory.
+#pragma once
+
+#include <bit>
+
+#include "cuda/runtime.cuh"
+#include "cuda/slots.cuh"
+#include "edges/steps.h"
+
+namespace sidelong::edges {
+
+using cuda::Access, cuda::kSlot;
+
+// Small blocks, since one holds its registers until its longest task is done.
+inline constexpr int kThreads = 128;
+
+// What a kernel is compiled for. Each form serves all that those before it do, in more registers.
+enum class Form : std::uint8_t {
+  kPlain,    // aligned features of points, and none of edges
+  kAligned,  // slots are whole, and move in 16-byte accesses
+  kAny,
+  kWide,  // heads too long for one slot in each lane of a warp
+};
+
+template <class T, Form F>
+struct Variant {
+  using Type = T;
+  static constexpr bool kPlain = F == Form::kPlain;
+  static constexpr Access kAccess = F <= Form::kAligned ? Access::kAligned : Access::kAny;
+  static constexpr int kSlots = F == Form::kWide ? kMaxDim / (cuda::kWarpSize * kSlot) : 1;
+  static constexpr int kValues = kSlots * kSlot;
+
+  // How many edges fit in about 32 registers, if each needs `rows` gathers.
+  static constexpr int in_flight(int rows) {
+    return std::max<int>(1, 32 / (rows * (kPlain ? 1 : 2) * kSlots * 2 * sizeof(T)));
+  }
+};
+
+// What each thread needs to find its task, head and channels.
+struct Spread {
+  int lanes;  // of a head: a power of two
+  int shift;
+  Divisor heads;
+
+  Spread(const Walk& walk, int values)
+      : lanes(static_cast<int>(std::bit_ceil<unsigned>(ceil_div(walk.dim, values)))),
+        shift(std::countr_zero<unsigned>(lanes)),
+        heads(walk.heads) {}
+
+  cuda::Grid grid(std::int64_t tasks, const Walk& walk) const {
+    return {ceil_div(tasks * walk.heads * lanes, kThreads), kThreads};
+  }
+};
+
+// A number for an edge and a head, of a type known only at run time. It is converted when used, not when loaded.
+struct Scalar {
+  std::uint32_t bits = 0;
+
+  SIDELONG_DEVICE void load(const Field& from, const Link& link, int head) {
+    if (!from || link.edge == kNone) return;
+    const std::int64_t at = from.offset(link.edge, head);
+    if (from.type == DataType::kFloat32) {
+      bits = static_cast<const std::uint32_t*>(from.data)[at];
+    } else if (from.type == DataType::kBool) {
+      bits = static_cast<const std::uint8_t*>(from.data)[at];
+    } else {
+      bits = static_cast<const std::uint16_t*>(from.data)[at];
+    }
+  }
+
+  SIDELONG_DEVICE float value(const Field& from) const {
+    if (from.type == DataType::kFloat32) return __uint_as_float(bits);
+    if (from.type == DataType::kBool) return bits != 0 ? 1.0F : 0.0F;
+    return from.type == DataType::kFloat16 ? cuda::unpack<cuda::Half>(bits).x : cuda::unpack<cuda::BFloat16>(bits).x;
+  }
+};
+
+template <class V>
+class Lane {
+ public:
+  using T = typename V::Type;
+  using Values = float[V::kValues];
+
+  // This lane's part of a row, as it was loaded.
+  struct Row {
+    cuda::Slot<T> slots[V::kSlots] = {};
+    SIDELONG_DEVICE float operator[](int i) const { return slots[i / kSlot][i % kSlot]; }
+  };
+
+  struct Gathered {
+    Row point, edge;
+    SIDELONG_DEVICE float operator[](int i) const { return V::kPlain ? point[i] : point[i] + edge[i]; }
+  };
+
+  Task task{kNone, 0, 0};  // also for the threads past the last task, which take part in shuffles
+  int head;
+
+  SIDELONG_DEVICE Lane(const Side& side, int dim, const Spread& spread)
+      : links_(side.links), dim_(dim), lanes_(spread.lanes) {
+    std::int64_t index = cuda::grid_thread() >> spread.shift;
+    head = static_cast<int>(spread.heads.divide(index));
+    channel_ = static_cast<int>(threadIdx.x) % lanes_ * kSlot;
+    piece_ = index < side.piece_count ? static_cast<int>(index) : kNone;
+    if (index < side.task_count()) task = side.tasks[index];
+  }
+
+  SIDELONG_DEVICE bool leads() const { return channel_ == 0; }
+
+  // Calls use(links) with `Count` links at a time, in step with the rest of the warp. Those past the task's end have
+  // kNone for both members.
+  template <int Count, class Use>
+  SIDELONG_DEVICE void for_each_batch(Use use) const {
+    Link next[Count];
+    const auto fetch = [&](int first) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) next[i] = first + i < task.end ? links_[first + i] : Link{kNone, kNone};
+    };
+    fetch(task.first);
+    for (int first = task.first; __any_sync(cuda::kFullWarp, first < task.end); first += Count) {
+      Link links[Count];
+#pragma unroll
+      for (int i = 0; i < Count; ++i) links[i] = next[i];
+      fetch(first + Count);
+      use(links);
+    }
+  }
+
+  // Zeros for the row kNone, and past the head's end.
+  SIDELONG_DEVICE Row load(const Field& from, int row) const {
+    Row result;
+#pragma unroll
+    for (int s = 0; s < V::kSlots; ++s) {
+      if (row == kNone || channel(s) >= dim_ || (!V::kPlain && !from)) continue;
+      cuda::load_words<sizeof(T), V::kAccess>(result.slots[s].words,
+                                              static_cast<const T*>(from.data) + offset(from, row, s),
+                                              from.channel_stride, dim_ - channel(s));
+    }
+    return result;
+  }
+
+  SIDELONG_DEVICE void load_own(const Field& from, Values& values) const {
+    const Row row = load(from, task.point);
+#pragma unroll
+    for (int i = 0; i < V::kValues; ++i) values[i] = row[i];
+  }
+
+  SIDELONG_DEVICE Gathered gather(const Gather& from, const Link& link) const {
+    return {load(from.points, link.other), V::kPlain ? Row{} : load(from.edges, link.edge)};
+  }
+
+  // Multiplies by a tensor of [dim].
+  SIDELONG_DEVICE void weigh(const Field& weight, Values& values) const {
+#pragma unroll
+    for (int i = 0; i < V::kValues; ++i) {
+      const int at = channel(i / kSlot) + i % kSlot;
+      if (at < dim_) values[i] *= cuda::load(weight, at * weight.channel_stride);
+    }
+  }
+
+  // Over the head. The whole warp must call it.
+  template <class Other>
+  SIDELONG_DEVICE float dot(const Values& own, const Other& other) const {
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < V::kValues; ++i) total = fmaf(own[i], other[i], total);
+    return total;
+  }
+
+  template <int Count>
+  SIDELONG_DEVICE void sum_over_head(float (&parts)[Count]) const {
+#pragma unroll 1
+    for (int step = 1; step < lanes_; step *= 2) {
+#pragma unroll
+      for (float& part : parts) part += __shfl_xor_sync(cuda::kFullWarp, part, step);
+    }
+  }
+
+  SIDELONG_DEVICE static void add(Values& total, float factor, const Gathered& x) {
+#pragma unroll
+    for (int i = 0; i < V::kValues; ++i) total[i] = fmaf(factor, x[i], total[i]);
+  }
+
+  // Stores factor * values in a tensor of Stored, unless it is absent or the row is kNone.
+  template <class Stored = T>
+  SIDELONG_DEVICE void store(const Field& to, int row, const Values& values, float factor = 1) const {
+#pragma unroll
+    for (int s = 0; s < V::kSlots; ++s) {
+      if (!to || row == kNone || channel(s) >= dim_) continue;
+      cuda::Values scaled;
+#pragma unroll
+      for (int i = 0; i < kSlot; ++i) scaled[i] = values[s * kSlot + i] * factor;
+      cuda::Slot<Stored> slot;
+      cuda::round_to_words<Stored>(slot.words, scaled);
+      cuda::store_words<sizeof(Stored), V::kAccess>(slot.words, static_cast<Stored*>(to.data) + offset(to, row, s),
+                                                    to.channel_stride, dim_ - channel(s));
+    }
+  }
+
+  // A result is in T or float32.
+  SIDELONG_DEVICE void store(const Result& to, const Values& values, float factor = 1) const {
+    const Field field = piece_ != kNone ? to.pieces : to.points;
+    const int row = piece_ != kNone ? piece_ : task.point;
+    if (sizeof(T) == sizeof(float) || field.type == DataType::kFloat32) {
+      store<float>(field, row, values, factor);
+    } else {
+      store<T>(field, row, values, factor);
+    }
+  }
+
+  SIDELONG_DEVICE void store(const Normalizers& to, int heads, const Statistics& statistics) const {
+    if (task.point == kNone || !leads()) return;
+    (piece_ != kNone ? to.pieces + std::int64_t{piece_} * heads : to.points + std::int64_t{task.point} * heads)[head] =
+        statistics;
+  }
+
+  SIDELONG_DEVICE void store_scalar(const Field& to, const Link& link, float value) const {
+    if (to && link.edge != kNone && leads()) cuda::store(to, to.offset(link.edge, head), value);
+  }
+
+ private:
+  SIDELONG_DEVICE int channel(int slot) const { return channel_ + slot * lanes_ * kSlot; }
+
+  SIDELONG_DEVICE std::int64_t offset(const Field& tensor, int row, int slot) const {
+    if (V::kAccess == Access::kAny) return tensor.offset(row, head, channel(slot));
+    return std::int64_t{row} * static_cast<int>(tensor.row_stride) + (head * tensor.head_stride + channel(slot));
+  }
+
+  const Link* links_;
+  int dim_;
+  int lanes_;
+  int channel_;
+  int piece_;
+};
+
+// The first form that serves these tensors of features. Those that are absent do not count.
+inline Form form_for(const Walk& walk, bool plain, std::initializer_list<Field> features) {
+  if (walk.dim > cuda::kWarpSize * kSlot) return Form::kWide;
+  const auto is_aligned = [](const Field& x) {
+    const auto bits = reinterpret_cast<std::intptr_t>(x.data) | (x.row_stride | x.head_stride) * size_of(x.type);
+    return !x || (x.channel_stride == 1 && bits % 16 == 0 && x.row_stride == static_cast<int>(x.row_stride));
+  };
+  if (walk.dim % kSlot != 0 || !std::ranges::all_of(features, is_aligned)) return Form::kAny;
+  return plain ? Form::kPlain : Form::kAligned;
+}
+
+// Launches the kernel that kernel_of(Variant) returns, with a lane for each of `tasks` tasks.
+template <class Step, class KernelOf>
+void launch_walk(const Step& step, const Walk& walk, Form form, std::int64_t tasks, const cuda::Queue& queue,
+                 const KernelOf& kernel_of, int blocks_y = 1) {
+  if (tasks == 0) return;
+  cuda::with_float_type(walk.type, [&]<class T>() {
+    const auto launch = [&]<Form F>() {
+      const Spread spread(walk, Variant<T, F>::kValues);
+      cuda::Grid grid = spread.grid(tasks, walk);
+      grid.blocks_y = blocks_y;
+      cuda::launch(kernel_of(Variant<T, F>{}), grid, queue, step, spread);
+    };
+    if (form == Form::kPlain) launch.template operator()<Form::kPlain>();
+    if (form == Form::kAligned) launch.template operator()<Form::kAligned>();
+    if (form == Form::kAny) launch.template operator()<Form::kAny>();
+    if (form == Form::kWide) launch.template operator()<Form::kWide>();
+  });
+}
+
+void launch(const Dot& step, const cuda::Queue& queue);
+void launch(const Sums& step, const cuda::Queue& queue);
+void launch(const Attend& step, const cuda::Queue& queue);
+void launch(const AttendBackward& step, const cuda::Queue& queue);
+
+}  // namespace sidelong::edges

@@ -1,0 +1,70 @@
+// The parts of the sort that both devices share, so that they write the same order.
+#pragma once
+
+#include "common/arena.h"
+#include "cuda/device.h"
+#include "edges/order.h"
+
+namespace sidelong::edges {
+
+// One of the caller's two index tensors.
+struct Indices {
+  const void* data = nullptr;
+  bool wide = false;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+};
+
+struct Sort {
+  Indices indices[2];
+  Summary summary;  // with the sizes alone
+  std::int32_t* order = nullptr;
+
+  SIDELONG_HOST_DEVICE std::int64_t index(End end, int position) const {
+    const Indices& from = indices[end];
+    const int row = summary.columns == 0 ? 0 : position / summary.columns;
+    const std::int64_t offset = row * from.row_stride + (position - row * summary.columns) * from.column_stride;
+    if (from.wide) return static_cast<const std::int64_t*>(from.data)[offset];
+    return static_cast<const std::int32_t*>(from.data)[offset];
+  }
+
+  SIDELONG_HOST_DEVICE bool allows(End end, std::int64_t index) const {
+    return index >= kNone && index < summary.points[end];
+  }
+
+  // Writes an edge's two ends, and returns false if one is out of range. Such an edge is sorted as a pad.
+  SIDELONG_HOST_DEVICE bool read_edge(int position, std::int32_t& target, std::int32_t& source) const {
+    const std::int64_t ends[2] = {index(kTarget, position), index(kSource, position)};
+    const bool allowed = allows(kTarget, ends[kTarget]) && allows(kSource, ends[kSource]);
+    const bool pad = !allowed || ends[kTarget] == kNone || ends[kSource] == kNone;
+    target = pad ? kNone : static_cast<std::int32_t>(ends[kTarget]);
+    source = pad ? kNone : static_cast<std::int32_t>(ends[kSource]);
+    return allowed;
+  }
+
+  // Fills in the rest of the report, once `bad_position` is known.
+  SIDELONG_HOST_DEVICE void describe_bad_index(Summary& result) const {
+    if (result.bad_position == kNone) return;
+    const End end = allows(kTarget, index(kTarget, result.bad_position)) ? kSource : kTarget;
+    const std::int64_t value = index(end, result.bad_position);
+    result.bad_end = end;
+    result.bad_value[0] = static_cast<std::int32_t>(value);
+    result.bad_value[1] = static_cast<std::int32_t>(value >> 32);
+  }
+};
+
+SIDELONG_HOST_DEVICE bool is_hub(const Task& point) { return point.end - point.first > kPiece; }
+
+// Lists a hub and its pieces, after those of the hubs before it.
+SIDELONG_HOST_DEVICE void split_hub(const Side& side, const Task& point, int hubs_before, int pieces_before) {
+  int piece = pieces_before;
+  for (int first = point.first; first < point.end; first += kPiece) {
+    side.tasks[piece++] = {point.point, first, first + kPiece < point.end ? first + kPiece : point.end};
+  }
+  side.hubs[hubs_before] = {point.point, pieces_before, piece};
+}
+
+void cpu_sort(const Sort& sort, const Context& context, Arena& arena, bool run);
+void gpu_sort(const Sort& sort, const cuda::Queue& queue, Arena& arena, bool run);
+
+}  // namespace sidelong::edges
