@@ -4,7 +4,7 @@ project(sidelong VERSION 0.1.0 LANGUAGES CXX)
 option(SIDELONG_CUDA "Build the GPU kernels if the CUDA toolkit is found" ON)
 option(SIDELONG_TORCH "Build the PyTorch adapter" OFF)
 option(SIDELONG_TESTS "Build the C++ tests" OFF)
-set(SIDELONG_GPU_DIMS "16;32;64" CACHE STRING "Head sizes of the GPU kernels, ascending; fewer build faster")
+set(SIDELONG_GPU_DIMS "16;32;64;128" CACHE STRING "Head sizes of the GPU kernels, ascending; fewer build faster")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -1,6 +1,7 @@
 file(GLOB common_sources CONFIGURE_DEPENDS */*.cpp)
 file(GLOB cpu_sources CONFIGURE_DEPENDS */cpu/*.cpp) # compiled once for each level
 file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu */cuda/*.cu) # for every GPU
+file(GLOB ampere_sources CONFIGURE_DEPENDS */sm80/*.cu)
 file(GLOB hopper_sources CONFIGURE_DEPENDS cuda/hopper/*.cu */sm90/*.cu)
 
 # What the library's own sources, and its tests, compile with.
@@ -34,17 +35,28 @@ endif()
 set(gpu_description "no GPU kernels")
 if(SIDELONG_WITH_CUDA)
   set(gpu_description "CUDA ${CMAKE_CUDA_COMPILER_VERSION} for sm_80 and later")
-  foreach(TYPE Half BFloat16)
-    foreach(DIM ${SIDELONG_GPU_DIMS})
-      configure_file(pair_attention/sm90/instance.cu.in pair_attention/sm90/${TYPE}_${DIM}.cu)
-      list(APPEND hopper_sources ${CMAKE_CURRENT_BINARY_DIR}/pair_attention/sm90/${TYPE}_${DIM}.cu)
+  macro(add_instances sources family)
+    foreach(TYPE ${ARGN})
+      configure_file(pair_attention/${family}/instance.cu.in pair_attention/${family}/${TYPE}_${DIM}.cu)
+      list(APPEND ${sources} ${CMAKE_CURRENT_BINARY_DIR}/pair_attention/${family}/${TYPE}_${DIM}.cu)
     endforeach()
+  endmacro()
+  foreach(DIM ${SIDELONG_GPU_DIMS})
+    add_instances(ampere_sources sm80 Half BFloat16 Tf32 Split)
+    if(DIM LESS_EQUAL 64)
+      add_instances(hopper_sources sm90 Half BFloat16)
+    endif()
   endforeach()
+  # One PTX for both targets: it compiles faster, and an H100 then tests what an A100 runs.
+  add_library(sidelong_sm80 OBJECT ${ampere_sources})
+  set_target_properties(sidelong_sm80 PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(sidelong_sm80 PRIVATE -arch=compute_80 -code=sm_80,sm_90,compute_80)
+  target_link_libraries(sidelong_sm80 PRIVATE sidelong_internal)
   add_library(sidelong_sm90 OBJECT ${hopper_sources})
   set_target_properties(sidelong_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(sidelong_sm90 PRIVATE sidelong_internal)
   target_include_directories(sidelong_sm90 SYSTEM PRIVATE ${CUTLASS_PACKAGE}/source/include)
-  target_sources(sidelong PRIVATE ${cuda_sources} $<TARGET_OBJECTS:sidelong_sm90>)
+  target_sources(sidelong PRIVATE ${cuda_sources} $<TARGET_OBJECTS:sidelong_sm80> $<TARGET_OBJECTS:sidelong_sm90>)
   target_compile_options(sidelong_internal INTERFACE
                          "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
   # Linked statically, so that the library loads on a machine with no driver.

@@ -47,21 +47,27 @@ def use(request):
         yield request.param
 
 
-@pytest.fixture(params=backends("cpu", CPU_KERNELS, FLOATS) + backends("cuda", ["sm90"], HALVES))
+@pytest.fixture(
+    params=backends("cpu", CPU_KERNELS, FLOATS)
+    + backends("cuda", ["sm90"], HALVES)
+    + backends("cuda", ["sm80"], FLOATS)
+)
 def backend(request):
     """Every kernel family and type that pair attention has."""
     yield from use(request)
 
 
-@pytest.fixture(params=backends("cpu", CPU_KERNELS[:1], [torch.float32]) + backends("cuda", ["sm90"], HALVES[:1]))
+@pytest.fixture(
+    params=backends("cpu", CPU_KERNELS[:1], [torch.float32]) + backends("cuda", ["sm90", "sm80"], HALVES[:1])
+)
 def each_device(request):
-    """One kernel and type on each device, for what does not depend on them."""
+    """One type, on the CPU and in each GPU family, for what does not depend on it."""
     yield from use(request)
 
 
 @pytest.fixture(params=backends("cpu", CPU_KERNELS, FLOATS) + backends("cuda", ["sm90", "sm80"], FLOATS))
 def any_backend(request):
-    """The same as `backend`, for the operations that run on every GPU and in float32 there."""
+    """The same as `backend`, for the operations that sm90 also runs in float32."""
     yield from use(request)
 
 
@@ -75,7 +81,7 @@ def edge_backend(request):
     yield from use(request)
 
 
-@pytest.fixture(params=backends("cuda", ["sm90"], HALVES[:1]))
+@pytest.fixture(params=backends("cuda", ["sm90", "sm80"], HALVES[:1]))
 def gpu(request):
     yield from use(request)
 

@@ -99,8 +99,8 @@ std::optional<TensorView> output_view_of(const OptionalTensor& tensor) {
   return output_view_of(*tensor);
 }
 
-Context context_for(Device device, const std::string& kernel, bool deterministic) {
-  Context context{.deterministic = deterministic, .kernel = kernel};
+Context context_for(Device device, const std::string& kernel, bool deterministic, bool allow_tf32) {
+  Context context{.deterministic = deterministic, .kernel = kernel, .allow_tf32 = allow_tf32};
   if (device.type == DeviceType::kCuda) {
     context.stream = current_stream(device.index);
   } else {

@@ -24,7 +24,7 @@ TensorView output_view_of(const Tensor& tensor);
 std::optional<TensorView> output_view_of(const OptionalTensor& tensor);
 
 // The current stream of the device, or PyTorch's threads. The result refers to `kernel`.
-Context context_for(Device device, const std::string& kernel, bool deterministic = false);
+Context context_for(Device device, const std::string& kernel, bool deterministic = false, bool allow_tf32 = false);
 
 // Memory from PyTorch's allocator, which reuses it in stream order and so may be freed right after a launch.
 class Scratch {

@@ -21,19 +21,19 @@ std::string kernel_name(const Tensor& q, const Tensor& k, const Tensor& v, const
 
 void forward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& pair_bias,
              const OptionalTensor& key_mask, const OptionalTensor& gate, std::optional<double> scale,
-             bool empty_is_mean, const std::string& kernel, const Tensor& out, const OptionalTensor& stats,
-             const OptionalTensor& lse) {
+             bool empty_is_mean, const std::string& kernel, bool allow_tf32, const Tensor& out,
+             const OptionalTensor& stats, const OptionalTensor& lse) {
   const auto inputs = inputs_of(q, k, v, pair_bias, key_mask, gate, scale, empty_is_mean);
   const PairAttentionOutputs outputs{output_view_of(out), view_of(stats), view_of(lse)};
-  const Context context = context_for(inputs.q.device, kernel);
+  const Context context = context_for(inputs.q.device, kernel, false, allow_tf32);
   const Scratch scratch(q, pair_attention_workspace(inputs, outputs, context));
   pair_attention(inputs, outputs, context, scratch.workspace());
 }
 
 void backward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& pair_bias,
               const OptionalTensor& key_mask, const OptionalTensor& gate, std::optional<double> scale,
-              bool empty_is_mean, const std::string& kernel, bool deterministic, const Tensor& out, const Tensor& stats,
-              const Tensor& grad_out, const OptionalTensor& grad_lse, const OptionalTensor& grad_q,
+              bool empty_is_mean, const std::string& kernel, bool allow_tf32, bool deterministic, const Tensor& out,
+              const Tensor& stats, const Tensor& grad_out, const OptionalTensor& grad_lse, const OptionalTensor& grad_q,
               const OptionalTensor& grad_k, const OptionalTensor& grad_v, const OptionalTensor& grad_pair_bias,
               const OptionalTensor& grad_key_mask, const OptionalTensor& grad_gate) {
   const auto inputs = inputs_of(q, k, v, pair_bias, key_mask, gate, scale, empty_is_mean);
@@ -41,7 +41,7 @@ void backward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalT
   const PairAttentionGradients gradients{view_of(grad_out),      view_of(grad_lse),        output_view_of(grad_q),
                                          output_view_of(grad_k), output_view_of(grad_v),   view_of(grad_pair_bias),
                                          view_of(grad_key_mask), output_view_of(grad_gate)};
-  const Context context = context_for(inputs.q.device, kernel, deterministic);
+  const Context context = context_for(inputs.q.device, kernel, deterministic, allow_tf32);
   const Scratch scratch(q, pair_attention_backward_workspace(inputs, outputs, gradients, context));
   pair_attention_backward(inputs, outputs, gradients, context, scratch.workspace());
 }
@@ -54,11 +54,12 @@ void backward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalT
 
 STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
   m.def("_pair_attention_kernel(" SIDELONG_INPUTS ") -> str");
-  m.def("_pair_attention_into(" SIDELONG_INPUTS ", Tensor(a!) out, Tensor(b!)? stats, Tensor(c!)? lse) -> ()");
+  m.def("_pair_attention_into(" SIDELONG_INPUTS
+        ", bool allow_tf32, Tensor(a!) out, Tensor(b!)? stats, Tensor(c!)? lse) -> ()");
   m.def("_pair_attention_backward_into(" SIDELONG_INPUTS
-        ", bool deterministic, Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse, Tensor(a!)? "
-        "grad_q, "
-        "Tensor(b!)? grad_k, Tensor(c!)? grad_v, Tensor(d!)? grad_pair_bias, Tensor(e!)? grad_key_mask, "
+        ", bool allow_tf32, bool deterministic, Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse, "
+        "Tensor(a!)? grad_q, Tensor(b!)? grad_k, Tensor(c!)? grad_v, Tensor(d!)? grad_pair_bias, Tensor(e!)? "
+        "grad_key_mask, "
         "Tensor(f!)? grad_gate) -> ()");
 }
 

@@ -59,6 +59,7 @@ struct Context {
   ParallelFor parallel_for{};  // CPU: when empty, the calling thread does all the work
   bool deterministic = false;  // gradients are bitwise equal from run to run
   std::string_view kernel{};   // a name from available_kernels(); when empty, the fastest that fits
+  bool allow_tf32 = false;     // GPU: matrix products may round float32 operands to 11 bits
 };
 
 // Scratch memory on the tensors' device, with any contents and alignment. Each operation reports its size.

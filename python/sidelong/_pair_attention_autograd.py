@@ -40,8 +40,13 @@ def attend(inputs: Inputs, return_lse: bool) -> tuple[Tensor, Tensor | None]:
         out, _, lse = _Eager.apply(*inputs, return_lse)
     else:
         out, lse = torch.empty_like(inputs.q), _per_query(inputs.q) if return_lse else None
-        call(ops._pair_attention_into.default, *inputs, out, None, lse)
+        call(ops._pair_attention_into.default, *inputs, _allows_tf32(inputs.q), out, None, lse)
     return out, lse if return_lse else None
+
+
+def _allows_tf32(q: Tensor) -> bool:
+    """Each of PyTorch's ways to allow it shows in this setting."""
+    return q.dtype == torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _per_query(q: Tensor, *more: int) -> Tensor:
@@ -52,7 +57,7 @@ def _allocate_outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the stats and the log-sum-exp, which is empty unless the last argument asks for it."""
     return (
         torch.empty_like(q),
-        _per_query(q, 1 if q.is_cuda else 2),
+        _per_query(q, 1 if q.is_cuda and q.dtype != torch.float32 else 2),
         _per_query(q) if rest[-1] else q.new_empty(0),
     )
 
@@ -60,7 +65,7 @@ def _allocate_outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *inputs, return_lse = arguments
     out, stats, lse = _allocate_outputs(*arguments)
-    call(ops._pair_attention_into.default, *inputs, out, stats, lse if return_lse else None)
+    call(ops._pair_attention_into.default, *inputs, _allows_tf32(inputs[0]), out, stats, lse if return_lse else None)
     return out, stats, lse
 
 
@@ -91,8 +96,8 @@ def _backward(*arguments: Any) -> list[Tensor]:
         grads[4] = _allocate_sum(key_mask, (*q.shape[:-3], 1, 1, k.shape[-2]))
 
     count = len(Inputs._fields)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    call(ops._pair_attention_backward_into.default, *given[:count], deterministic, *given[count:], *grads)
+    settings = (_allows_tf32(q), torch.are_deterministic_algorithms_enabled())
+    call(ops._pair_attention_backward_into.default, *given[:count], *settings, *given[count:], *grads)
     return [
         grad if grad.shape == tensor.shape else torch.empty_like(tensor).copy_(grad.sum_to_size(tensor.shape))
         for grad, tensor in zip(grads, tensors, strict=True)

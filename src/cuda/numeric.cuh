@@ -59,6 +59,11 @@ SIDELONG_DEVICE void store(const Tensor& tensor, std::int64_t offset, float valu
   }
 }
 
+// Nothing waits for it.
+SIDELONG_DEVICE void add_to_global(float* at, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(at), "f"(x) : "memory");
+}
+
 // One instruction; results below 2^-126 are zero.
 SIDELONG_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -5,27 +5,24 @@
 
 #include "common/check.h"
 #include "pair_attention/arguments.h"
-#include "pair_attention/sm90/passes.h"
+#include "pair_attention/sm90/config.h"
 
 namespace sidelong::pair {
 
 Kernel choose_kernel(const Problem& problem, const Hardware& hardware, std::string_view forced) {
-  const Kernel kernel = select_kernel(kOperation, hardware, forced);
+  Kernel kernel = select_kernel(kOperation, hardware, forced);
   if (!is_gpu(kernel)) return kernel;
 
-  if (kernel != Kernel::kSm90) {
-    reject(kOperation, "the GPU",
-           "run the sm90 kernels, for compute capability 9.0 (H100, H200), as there are no others yet",
-           "sm80 on " + capability_of(hardware));
-  }
-  if (problem.q.type == DataType::kFloat32) {
-    reject(kOperation, "q", "be float16 or bfloat16 on a GPU, as there is no float32 GPU kernel yet (use autocast)",
-           to_string(problem.q.type));
-  }
-  if (const int largest = sm90::kPaddedDims.back(); problem.dim > largest) {
-    reject(kOperation, "q",
-           "have a dim of at most " + std::to_string(largest) + " on a GPU, as there is no wider GPU kernel yet",
+  if (const int largest = kPaddedDims.back(); problem.dim > largest) {
+    reject(kOperation, "q", "have a dim of at most " + std::to_string(largest) + " on a GPU, for SIDELONG_GPU_DIMS",
            std::to_string(problem.dim));
+  }
+  if (kernel == Kernel::kSm90 && (problem.q.type == DataType::kFloat32 || padded_dim(problem.dim) > sm90::kMaxDim)) {
+    if (!forced.empty()) {
+      reject(kOperation, "q", "be float16 or bfloat16 with a dim of at most 64 when sm90 is forced",
+             to_string(problem.q.type) + " with " + std::to_string(problem.dim));
+    }
+    kernel = Kernel::kSm80;
   }
   // Blocks are numbered in 32 bits. Their scratch memory alone would pass 500 GB at this limit.
   constexpr double kMaxTiles = 1 << 29;

@@ -6,6 +6,7 @@
 #include "pair_attention/arguments.h"
 #include "pair_attention/choose.h"
 #include "pair_attention/cpu/passes.h"
+#include "pair_attention/sm80/passes.h"
 #include "pair_attention/sm90/passes.h"
 
 namespace sidelong {
@@ -15,6 +16,7 @@ class Call {
  public:
   Call(const pair::Problem& problem, Device device, const Context& context)
       : p_(problem), context_(context), target_(pair::kOperation, device, context) {
+    p_.allow_tf32 = context.allow_tf32;
     target_.kernel = pair::choose_kernel(problem, target_.hardware, context.kernel);
   }
 
@@ -27,8 +29,9 @@ class Call {
       target_.fill(p_.stats, -kInfinity);
       target_.fill(p_.lse, -kInfinity);
     } else {
-      target_.run([&]<Kernel Level>() { pair::cpu_forward<Level>(p_, context_, arena, run); },
-                  [&](const auto& queue) { pair::sm90::forward(p_, queue, arena, run); });
+      target_.run(
+          [&]<Kernel Level>() { pair::cpu_forward<Level>(p_, context_, arena, run); },
+          [&](const auto& queue) { (on_hopper() ? pair::sm90::forward : pair::sm80::forward)(p_, queue, arena, run); });
     }
   }
 
@@ -38,12 +41,16 @@ class Call {
       for (const Strided* gradient : {&g.q, &g.k, &g.v, &g.pair_bias, &g.key_mask, &g.gate}) target_.fill(*gradient, 0);
     } else {
       target_.run([&]<Kernel Level>() { pair::cpu_backward<Level>(p_, g, context_, arena, run); },
-                  [&](const auto& queue) { pair::sm90::backward(p_, g, context_.deterministic, queue, arena, run); });
+                  [&](const auto& queue) {
+                    (on_hopper() ? pair::sm90::backward : pair::sm80::backward)(p_, g, context_.deterministic, queue,
+                                                                                arena, run);
+                  });
     }
   }
 
  private:
   bool has_scores() const { return p_.q && p_.k; }
+  bool on_hopper() const { return target_.kernel == Kernel::kSm90; }
 
   pair::Problem p_;
   const Context& context_;

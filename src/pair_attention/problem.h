@@ -15,6 +15,7 @@ struct Problem {
   int dim = 0;
   float scale = 0;
   bool empty_is_mean = false;
+  bool allow_tf32 = false;
 
   Strided q, k, v, pair_bias, key_mask, gate;
   // A query's stats add up to its log-sum-exp less the two offsets below; the first is -inf if it sees no

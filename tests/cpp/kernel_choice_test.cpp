@@ -1,5 +1,6 @@
 // The choice of kernel is a pure function, so these tests describe hardware that the machine need not have.
 #include "pair_attention/choose.h"
+#include "pair_attention/sm80/config.h"
 #include "support.h"
 
 namespace sidelong::pair {
@@ -33,16 +34,43 @@ TEST(KernelChoice, HopperTakesSixteenBitTypes) {
   EXPECT_EQ(choose_kernel(problem(DataType::kBFloat16, 16), gpu(90), ""), Kernel::kSm90);
 }
 
+TEST(KernelChoice, AmpereTakesTheRest) {
+  EXPECT_EQ(choose_kernel(problem(DataType::kFloat32, 16), gpu(90), ""), Kernel::kSm80);
+  EXPECT_EQ(choose_kernel(problem(DataType::kFloat16, 65), gpu(90), ""), Kernel::kSm80);
+  EXPECT_EQ(choose_kernel(problem(DataType::kFloat16, 16), gpu(90), "sm80"), Kernel::kSm80);
+  for (const int capability : {80, 86, 89, 100, 120}) {
+    EXPECT_EQ(choose_kernel(problem(DataType::kBFloat16, 32), gpu(capability), ""), Kernel::kSm80);
+  }
+}
+
 TEST(KernelChoice, OtherGpuCallsSayWhatIsMissing) {
-  const auto choosing = [](DataType type, int dim, int capability) {
-    return [=] { choose_kernel(problem(type, dim), gpu(capability), ""); };
+  const auto choosing = [](DataType type, int dim, int capability, std::string_view forced = "") {
+    return [=] { choose_kernel(problem(type, dim), gpu(capability), forced); };
   };
-  EXPECT_THAT(choosing(DataType::kFloat32, 16, 90), is_rejected_with("no float32 GPU kernel"));
-  EXPECT_THAT(choosing(DataType::kFloat16, 65, 90), is_rejected_with("no wider GPU kernel yet, got 65"));
-  EXPECT_THAT(choosing(DataType::kFloat16, 16, 80), is_rejected_with("compute capability 9.0"));
-  EXPECT_THAT(choosing(DataType::kFloat16, 16, 120), is_rejected_with("got sm80 on 12.0"));
+  EXPECT_THAT(choosing(DataType::kFloat32, 16, 90, "sm90"), is_rejected_with("sm90 is forced, got float32 with 16"));
+  EXPECT_THAT(choosing(DataType::kFloat16, 16, 86, "sm90"), is_rejected_with("(sm80), got sm90"));
   EXPECT_THAT(choosing(DataType::kFloat16, 16, 75), is_rejected_with("8.0 or more, got 7.5"));
   EXPECT_THAT(choosing(DataType::kFloat16, 16, 0), is_rejected_with("this build has no GPU kernels"));
+}
+
+// A block only grows with the rows and the lengths, up to limits that these are far past.
+TEST(KernelChoice, EveryAmpereBlockFitsAConsumerCard) {
+  constexpr int kSharedBytes = 99 * 1024;  // of compute capability 8.6, 8.9 and 12.0
+  for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
+    for (int dim = 1; dim <= kPaddedDims.back(); ++dim) {
+      Problem p = problem(type, dim);
+      p.rows = p.queries = p.keys = 1000;
+      p.pair_bias.data = &p;
+      ASSERT_EQ(choose_kernel(p, gpu(86), ""), Kernel::kSm80);
+      for (const int form : {0, 1, 2, 3}) {
+        p.pair_bias.type = form % 2 == 0 ? type : DataType::kFloat32;
+        p.allow_tf32 = form / 2 == 0;
+        for (const Sweep sweep : {Sweep::kForward, Sweep::kQueries, Sweep::kKeys}) {
+          EXPECT_LE(sm80::block_of(sweep, p).shared_bytes(), kSharedBytes) << "dim " << dim << ", form " << form;
+        }
+      }
+    }
+  }
 }
 
 TEST(KernelChoice, MoreBlocksThanTheGpuCanNumberIsAnError) {

@@ -89,9 +89,3 @@ def test_tensors_on_two_devices(gpu):
     inputs = make_inputs(gpu)
     with pytest.raises(ValueError, match="key_mask must be on cuda:0, got cpu"):
         sidelong.pair_attention(**inputs | {"key_mask": inputs["key_mask"].cpu()})
-
-
-def test_float32_on_a_gpu_says_what_is_missing(gpu):
-    q = torch.ones(1, 1, 4, 8, device="cuda")
-    with pytest.raises(ValueError, match="no float32 GPU kernel"):
-        sidelong.pair_attention(q, q, q)

@@ -31,7 +31,7 @@ def test_any_shapes_strides_types_and_masks(backend, data):
         heads=draw(st.integers(1, 3)),
         queries=draw(lengths),
         keys=draw(lengths),
-        dim=draw(st.one_of(st.sampled_from([8, 16, 32, 64]), st.integers(1, 64 if backend.device == "cuda" else 128))),
+        dim=draw(st.one_of(st.sampled_from([8, 16, 32, 64]), st.integers(1, 64 if backend.kernel == "sm90" else 128))),
         mask=draw(st.sampled_from(["bool", "float", None])),
         gate=draw(st.booleans()),
     )

@@ -14,8 +14,8 @@ def test_lengths(backend, length):
 @pytest.mark.parametrize("dim", [1, 3, 8, 16, 24, 32, 48, 63, 64, 65, 128])
 def test_head_sizes(backend, dim):
     inputs = make_inputs(backend, queries=70, keys=150, dim=dim, mask="float", gate=True)
-    if backend.device == "cuda" and dim > 64:
-        with pytest.raises(ValueError, match=f"dim of at most 64 on a GPU.*got {dim}"):
+    if backend.kernel == "sm90" and dim > 64:
+        with pytest.raises(ValueError, match=f"dim of at most 64 when sm90 is forced.* with {dim}"):
             sidelong.pair_attention(**inputs)
     else:
         check(inputs)

@@ -5,7 +5,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <utility>
 
-#include "cuda/hopper/fragment.cuh"
+#include "cuda/fragment.cuh"
 #include "cuda/hopper/ring.cuh"
 
 namespace sidelong::cuda::hopper {

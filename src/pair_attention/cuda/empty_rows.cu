@@ -85,6 +85,15 @@ cuda::Grid grid_for(const Problem& p) { return {p.batch * p.rows * p.heads, kWar
 
 }  // namespace
 
+void keep_stats_for_empty_queries(Problem& problem, Arena& arena) {
+  const Problem& p = problem;
+  if (!p.empty_is_mean || p.stats) return;
+  problem.stats = {arena.take<float>(p.batch * p.rows * p.heads * p.queries),
+                   DataType::kFloat32,
+                   {p.batch, p.rows, p.heads, p.queries, 1},
+                   {p.rows * p.heads * p.queries, p.heads * p.queries, p.queries, 1, 0}};
+}
+
 void write_mean_to_empty_queries(const Problem& problem, const cuda::Queue& queue) {
   cuda::launch(write_mean_kernel, grid_for(problem), queue, problem);
 }

@@ -5,26 +5,10 @@
 namespace sidelong::pair::sm90 {
 namespace {
 
-using cuda::kWarpSize;
-using cuda::hopper::column_of, cuda::hopper::side_of, cuda::hopper::token_of;
-using cuda::hopper::kGroupThreads, cuda::hopper::kTileTokens;
+using cuda::column_of, cuda::side_of, cuda::token_of;
+using cuda::kGroupThreads, cuda::kTileTokens;
 
 constexpr int kThreads = 512;
-
-// A warp takes a line, and stops at the first values that rule an offset out.
-__global__ void find_offsets_kernel(const __grid_constant__ Problem p, float* offsets) {
-  const std::int64_t line = cuda::grid_thread() / kWarpSize;
-  if (line >= p.bias_planes() * p.queries) return;
-  const std::int64_t plane = line / p.queries;
-  const std::int64_t start = p.pair_bias.offset(plane / p.bias_heads(), 0, plane % p.bias_heads(), line % p.queries);
-  float largest = -kInfinity;
-  for (std::int64_t first = 0; first < p.keys && largest < kMaskLikeBias; first += kWarpSize) {
-    const std::int64_t key = first + threadIdx.x % kWarpSize;
-    if (key < p.keys) largest = fmaxf(largest, cuda::load(p.pair_bias, start + key * p.pair_bias.stride[4]));
-    largest = cuda::max_across(largest, kWarpSize);
-  }
-  if (threadIdx.x % kWarpSize == 0) offsets[line] = bias_offset(largest);
-}
 
 // The tile of a [batch, 1, heads, queries, keys] tensor that a block takes.
 struct BlockTile {
@@ -62,7 +46,7 @@ SIDELONG_DEVICE void write_packed(const SharedTile& values, DataType type, const
       const int i = v / kGroupThreads * 4 + w;
       if (type == DataType::kFloat32) return __float_as_uint(element(i) * kLog2e);
       const float low = element(i);
-      const float high = element(i + cuda::hopper::kThreadScores / 2);
+      const float high = element(i + cuda::kThreadScores / 2);
       return type == DataType::kFloat16 ? cuda::pack<cuda::Half>(low, high) : cuda::pack<cuda::BFloat16>(low, high);
     };
     vectors[v] = {word(0), word(1), word(2), word(3)};
@@ -120,12 +104,11 @@ cuda::Grid tile_grid(std::int64_t planes, std::int64_t queries, std::int64_t key
 
 }  // namespace
 
-void pack_bias(const Problem& problem, float* offsets, const PackedBias& for_queries, const PackedBias& for_keys,
-               const cuda::Queue& queue) {
-  const std::int64_t lines = problem.bias_planes() * problem.queries;
-  cuda::launch(find_offsets_kernel, {ceil_div(lines, kThreads / kWarpSize), kThreads}, queue, problem, offsets);
-  cuda::launch(pack_kernel, tile_grid(problem.bias_planes(), problem.queries, problem.keys), queue, problem, offsets,
-               for_queries, for_keys);
+void pack_bias(const Problem& problem, const Offsets& offsets, const PackedBias& for_queries,
+               const PackedBias& for_keys, const cuda::Queue& queue) {
+  find_bias_offsets(problem, offsets, queue);
+  cuda::launch(pack_kernel, tile_grid(problem.bias_planes(), problem.queries, problem.keys), queue, problem,
+               offsets.bias, for_queries, for_keys);
 }
 
 void unpack_bias_gradient(const float* sums, int slabs, const Strided& gradient, const cuda::Queue& queue) {

@@ -1,16 +1,11 @@
 // The shapes of the Hopper kernels' blocks.
 #pragma once
 
-#include <cstdint>
+#include "pair_attention/cuda/sweep.h"
 
 namespace sidelong::pair::sm90 {
 
-// A sweep owns a block of tokens on one side of the scores and streams the other side past it.
-enum class Sweep : std::uint8_t {
-  kForward,  // owns queries
-  kQueries,  // owns queries: the gradients of q and the bias
-  kKeys,     // owns keys: the gradients of k, v and the key mask
-};
+inline constexpr int kMaxDim = 64;
 
 struct BlockShape {
   int groups;  // consumer warpgroups, each owning 64 tokens; they share the streamed tiles

@@ -81,16 +81,8 @@ SIDELONG_DEVICE void write_row(const SweepParameters& p, const Item& item, int r
   const int side = group_thread() % kQuad;
   const int query = item.token() + token_of(group_thread(), side);
   if (side >= 2 || row >= problem.rows || query >= problem.queries) return;
-  float lse = kLn2 * (side == 0 ? softmax.shift[0] + __log2f(sums[0]) : softmax.shift[1] + __log2f(sums[1]));
-  if (problem.stats) {
-    float* stats = problem.stats.at<float>(item.batch, row, item.head, query);
-    stats[0] = lse;
-    if (problem.stats.shape[4] > 1) stats[problem.stats.stride[4]] = 0;
-  }
-  if (problem.lse) {
-    if (problem.pair_bias) lse += p.bias_offsets[problem.bias_plane(item.batch, item.head) * problem.queries + query];
-    *problem.lse.at<float>(item.batch, row, item.head, query) = lse + p.mask_offsets[item.batch * problem.rows + row];
-  }
+  const float lse = kLn2 * (side == 0 ? softmax.shift[0] + __log2f(sums[0]) : softmax.shift[1] + __log2f(sums[1]));
+  p.offsets.write_lse(problem, item.batch, row, item.head, query, lse, 0);
 }
 
 template <class T, class L>

@@ -10,7 +10,7 @@
 
 namespace sidelong::pair::sm90 {
 
-inline constexpr int kTileScores = cuda::hopper::kTileTokens * cuda::hopper::kTileTokens;
+inline constexpr int kTileScores = cuda::kTileTokens * cuda::kTileTokens;
 
 // The bias as [planes][streamed tiles][owned tiles][4096], each tile in the order of a warpgroup's registers.
 // It keeps the caller's width, being half of the sweeps' traffic from L2. A float32 tile is multiplied by
@@ -41,11 +41,11 @@ struct Layout {
   static constexpr int kDim = Dim;
   static constexpr int kGroups = Groups;
   static constexpr int kRows = Rows;
-  static constexpr int kThreads = (kGroups + 1) * cuda::hopper::kGroupThreads;
+  static constexpr int kThreads = (kGroups + 1) * cuda::kGroupThreads;
   static constexpr bool kBackward = S != Sweep::kForward;
 
   static constexpr int kHeaderBytes = 1024;  // keeps the tiles aligned for their swizzle
-  static constexpr int kTileBytes = cuda::hopper::kTileTokens * Dim * 2;
+  static constexpr int kTileBytes = cuda::kTileTokens * Dim * 2;
   static constexpr int kOwnedTensors = kBackward ? 2 : 1;
   static constexpr int kOwnedTensorBytes = kRows * kGroups * kTileBytes;
   static constexpr int kOwnedTermsAt = kOwnedTensors * kOwnedTensorBytes;
@@ -68,11 +68,10 @@ struct SweepArguments {
   TermsArray streamed_terms;
   PackedBias bias;
 
-  const float* mask_offsets;  // forward, for lse: [batch][rows]
-  const float* bias_offsets;  // forward, for lse: [planes][queries]
-  float* bias_sums;           // queries: [slabs] of PackedBias's layout in float32, zeroed; may be null
-  int slabs;                  // queries: if not 0, one block alone adds to each tile of each slab
-  float* mask_sums;           // keys: [batch][rows][heads][keys], zeroed; may be null
+  Offsets offsets;
+  float* bias_sums;  // queries: [slabs] of PackedBias's layout in float32, zeroed; may be null
+  int slabs;         // queries: if not 0, one block alone adds to each tile of each slab
+  float* mask_sums;  // keys: [batch][rows][heads][keys], zeroed; may be null
 };
 
 struct SweepParameters : SweepArguments {

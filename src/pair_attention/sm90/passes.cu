@@ -6,51 +6,23 @@
 #include "cuda/staging.cuh"
 #include "pair_attention/cuda/empty_rows.cuh"
 #include "pair_attention/sm90/bias.cuh"
-#include "pair_attention/sm90/tokens.cuh"
 
 namespace sidelong::pair::sm90 {
 namespace {
 
-using cuda::Queue, cuda::Staged;
-
-int tiles_of(std::int64_t tokens) { return static_cast<int>(ceil_div(tokens, cuda::hopper::kTileTokens)); }
+using cuda::Queue, cuda::stage, cuda::Staged;
 
 std::int64_t bias_tiles(const Problem& p) { return p.bias_planes() * tiles_of(p.queries) * tiles_of(p.keys); }
 
-BlockShape shape_of(Sweep sweep, const Problem& p) {
-  return block_shape(sweep, *std::ranges::lower_bound(kPaddedDims, p.dim), p.rows == 1);
-}
+BlockShape shape_of(Sweep sweep, const Problem& p) { return block_shape(sweep, padded_dim(p.dim), p.rows == 1); }
 
 std::int64_t padded_rows(Sweep sweep, const Problem& p) { return round_up(p.rows, shape_of(sweep, p).rows); }
 
-template <std::size_t I = 0>
 void run_sweep(Sweep sweep, const SweepArguments& arguments, const Queue& queue) {
-  if constexpr (I < kPaddedDims.size()) {
-    if (arguments.problem.dim > kPaddedDims[I]) {
-      run_sweep<I + 1>(sweep, arguments, queue);
-    } else if (arguments.problem.q.type == DataType::kFloat16) {
-      launch_sweep<cuda::Half, kPaddedDims[I]>(sweep, arguments, queue);
-    } else {
-      launch_sweep<cuda::BFloat16, kPaddedDims[I]>(sweep, arguments, queue);
-    }
-  }
-}
-
-// Points each tensor at its aligned copy, if it needs one.
-template <class... Tensors>
-std::array<Staged, sizeof...(Tensors)> stage(Arena& arena, Tensors&... tensors) {
-  const auto one = [&arena](Strided& tensor) {
-    const Staged staged(tensor, arena);
-    tensor = staged.view();
-    return staged;
-  };
-  return {one(tensors)...};
-}
-
-TermsArray take_terms(Arena& arena, std::int64_t batch, std::int64_t rows, std::int64_t heads, std::int64_t tokens) {
-  const int tiles = tiles_of(tokens);
-  return {arena.take<Terms>(batch * rows * heads * tiles * cuda::hopper::kTileTokens), static_cast<int>(heads), tiles,
-          static_cast<int>(rows)};
+  with_padded_dim<kMaxDim>(arguments.problem.dim, [&]<int Dim>() {
+    const bool half = arguments.problem.q.type == DataType::kFloat16;
+    (half ? launch_sweep<cuda::Half, Dim> : launch_sweep<cuda::BFloat16, Dim>)(sweep, arguments, queue);
+  });
 }
 
 PackedBias take_bias(Arena& arena, const Problem& p, bool wanted) {
@@ -76,24 +48,16 @@ void forward(const Problem& problem, const Queue& queue, Arena& arena, bool run)
   Problem& p = arguments.problem = problem;
   const auto inputs = stage(arena, p.q, p.k, p.v, p.gate);
   const auto [out] = stage(arena, p.out);
-  if (p.empty_is_mean && !p.stats) {
-    p.stats = {arena.take<float>(p.batch * p.rows * p.heads * p.queries),
-               DataType::kFloat32,
-               {p.batch, p.rows, p.heads, p.queries, 1},
-               {p.rows * p.heads * p.queries, p.heads * p.queries, p.queries, 1, 0}};
-  }
-  auto* mask_offsets = arena.take<float>(p.batch * p.rows);
-  auto* bias_offsets = arena.take<float>(p.bias_planes() * p.queries);
-  arguments.mask_offsets = mask_offsets;
-  arguments.bias_offsets = bias_offsets;
-  arguments.streamed_terms = take_terms(arena, p.batch, padded_rows(Sweep::kForward, p), 1, p.keys);
+  keep_stats_for_empty_queries(p, arena);
+  arguments.offsets = Offsets(p, arena);
+  arguments.streamed_terms = TermsArray::take(arena, p.batch, padded_rows(Sweep::kForward, p), 1, p.keys);
   arguments.bias = take_bias(arena, p, true);
   if (!run) return;
 
   const cuda::DeviceGuard guard(queue.device);
   for (const Staged& input : inputs) input.copy_in(queue);
-  write_key_terms(p, arguments.streamed_terms, mask_offsets, queue);
-  if (p.pair_bias) pack_bias(p, bias_offsets, arguments.bias, {}, queue);
+  write_key_terms(p, arguments.streamed_terms, arguments.offsets, Encoder(p.scale), queue);
+  if (p.pair_bias) pack_bias(p, arguments.offsets, arguments.bias, {}, queue);
   run_sweep(Sweep::kForward, arguments, queue);
   if (p.empty_is_mean) write_mean_to_empty_queries(p, queue);
   out.copy_out(queue);
@@ -111,10 +75,9 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
   const Strided gated = p.gate ? cuda::aligned_like(g.out, arena) : g.out;
 
   const std::int64_t rows = std::max(padded_rows(Sweep::kQueries, p), padded_rows(Sweep::kKeys, p));
-  const TermsArray queries = take_terms(arena, p.batch, rows, p.heads, p.queries);
-  const TermsArray keys = take_terms(arena, p.batch, rows, 1, p.keys);
-  auto* mask_offsets = arena.take<float>(p.batch * p.rows);
-  auto* bias_offsets = arena.take<float>(p.bias_planes() * p.queries);
+  const TermsArray queries = TermsArray::take(arena, p.batch, rows, p.heads, p.queries);
+  const TermsArray keys = TermsArray::take(arena, p.batch, rows, 1, p.keys);
+  const Offsets offsets(p, arena);
   const PackedBias bias_for_queries = take_bias(arena, p, sweep_queries);
   const PackedBias bias_for_keys = take_bias(arena, p, sweep_keys);
 
@@ -127,11 +90,11 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
 
   const cuda::DeviceGuard guard(queue.device);
   for (const Staged& input : inputs) input.copy_in(queue);
-  write_query_terms(p, g, queries, gated, queue);
+  write_query_terms(p, g, queries, gated, Encoder(p.scale), queue);
   g.out = gated;
   if (sweep_queries || sweep_keys) {
-    write_key_terms(p, keys, mask_offsets, queue);
-    if (p.pair_bias) pack_bias(p, bias_offsets, bias_for_queries, bias_for_keys, queue);
+    write_key_terms(p, keys, offsets, Encoder(p.scale), queue);
+    if (p.pair_bias) pack_bias(p, offsets, bias_for_queries, bias_for_keys, queue);
   }
   if (sweep_queries) {
     SweepArguments sweep = arguments;

@@ -240,7 +240,7 @@ SIDELONG_DEVICE void run_pipeline(const SweepParameters& p, Work work) {
   }
   if (threadIdx.x < 8) {
     store_shared(shared.base + shared.kConstantTermsAt + threadIdx.x * sizeof(Terms),
-                 L::kBackward ? selector_terms() : query_terms(0, 0));
+                 L::kBackward ? selector_terms() : mask_selector_terms());
   }
   publish_shared();
   __syncthreads();

@@ -31,7 +31,10 @@ def check_results(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     """Returns the largest relative L2 error."""
     errors = [(x.to(y.dtype) - y).norm() / y.norm().clamp(min=1e-3) for x, y in zip(found, exact, strict=True)]
     error = torch.stack(errors).max().item()
-    if not error <= TOLERANCE[found[0].dtype]:
+    dtype = found[0].dtype
+    if dtype == torch.float32 and found[0].is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtype = torch.float16  # which has as many digits
+    if not error <= TOLERANCE[dtype]:
         raise WrongResultError(f"its relative error against the reference is {error:.2g}")
     return error
 

@@ -20,16 +20,22 @@ REFERENCE_SCORES = 1 << 24  # how many the float64 reference holds at a time
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, LAYERS, (name for name in CONTENDERS if name != "sidelong"))
+    parser.add_argument("--tf32", action="store_true", help="allow TF32 to all contenders, in float32 on a GPU")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
-    with settings_from(options, "sm90", lambda x: sidelong.kernel_for(sidelong.pair_attention, x, x, x)) as settings:
+    with settings_from(options, "sm80", lambda x: sidelong.kernel_for(sidelong.pair_attention, x, x, x)) as settings:
         report = Report("pair-attention", settings)
+        if options.tf32:
+            if settings.dtype != torch.float32 or settings.device.type != "cuda":
+                raise SystemExit("--tf32 needs --dtype float32 and a GPU")
+            torch.set_float32_matmul_precision("high")
         for layer, length in options.shapes or DEFAULTS[settings.device.type]:
             shape = make_shape(layer, length)
             case = make_case(shape, settings.dtype, settings.device)
-            report.add(compare(shape, case, settings.peers, settings.repeats))
+            result = compare(shape, case, settings.peers, settings.repeats)
+            report.add(result | {"name": f"{result['name']}, TF32"} if options.tf32 else result)
 
 
 def compare(shape: Shape, case: Case, peers: list[str], repeats: int) -> Result:

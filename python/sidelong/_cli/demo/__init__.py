@@ -116,7 +116,7 @@ def summarize(outcomes: dict[str, Outcome], steps: int, kernel: str) -> Table:
 
 
 def run(options: argparse.Namespace) -> None:
-    device = choose_device(options.device, "sm90")
+    device = choose_device(options.device, "sm80")
     setup = SETUPS[device.type]
     steps = options.steps or setup.steps
     protein = load_distances(device)

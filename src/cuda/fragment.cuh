@@ -1,4 +1,4 @@
-// How a warpgroup's registers hold a tile of 64 tokens.
+// How the registers of four warps, a warpgroup, hold a tile of 64 tokens: 16 to each, for mma.sync as for wgmma.
 //
 // A thread has parts of two tokens, eight apart: its upper and its lower. The four threads of a quad share
 // these two, and each has two adjacent columns in every eight.
@@ -6,7 +6,7 @@
 
 #include "cuda/numeric.cuh"
 
-namespace sidelong::cuda::hopper {
+namespace sidelong::cuda {
 
 inline constexpr int kTileTokens = 64;
 inline constexpr int kGroupThreads = 128;
@@ -86,4 +86,4 @@ class GlobalTile {
   int channels_;
 };
 
-}  // namespace sidelong::cuda::hopper
+}  // namespace sidelong::cuda

@@ -1,0 +1,81 @@
+// The shapes of the Ampere kernels' blocks, as pure functions, so that a test can check them without a GPU.
+#pragma once
+
+#include <bit>
+
+#include "pair_attention/cuda/sweep.h"
+#include "pair_attention/problem.h"
+
+namespace sidelong::pair::sm80 {
+
+enum class Arithmetic : std::uint8_t {
+  kHalf,
+  kBFloat16,
+  kTf32,
+  kSplit,  // float32, as three TF32 products
+};
+
+inline constexpr int kWarpTokens = 16;  // that a warp owns
+inline constexpr int kStepTokens = 32;  // that a stage holds; a thread then has 16 scores of a row at a time
+inline constexpr int kStepScores = kWarpTokens * kStepTokens;
+inline constexpr int kStages = 2;
+inline constexpr int kPadding = 16;  // bytes after each token in shared memory, against bank conflicts
+
+constexpr int element_bytes(Arithmetic arithmetic) { return arithmetic >= Arithmetic::kTf32 ? 4 : 2; }
+
+// What a kernel is compiled for. More rows share a bias tile and more warps a tile of tokens, which both save traffic
+// from L2; registers bound them.
+struct Limits {
+  int rows;
+  int warps;
+  int blocks;  // on a multiprocessor, which sets the registers that a thread may have: 128, 168 or 255
+  bool holds;  // the owned tokens stay in registers, and are not read again for each stage
+};
+
+constexpr Limits limits_of(Sweep sweep, Arithmetic arithmetic, int dim) {
+  const int operands = (sweep == Sweep::kForward ? 1 : 2) * dim * element_bytes(arithmetic) / 8;
+  const int sums = (sweep == Sweep::kKeys ? 2 : 1) * dim / 2;
+  const int rows = std::clamp((sweep == Sweep::kForward ? 64 : 128) / (operands + sums), 1, 4);
+  const int registers = rows * (operands + sums) + (arithmetic == Arithmetic::kSplit ? 48 : 0);
+  if (sweep == Sweep::kForward && registers <= 64) return {rows, 8, 2, true};
+  return {rows, 4, registers <= 72 ? 3 : 2, operands + sums <= 128};
+}
+
+// A stage:  [rows][2 tensors] tiles | [rows] terms | the bias, [queries][keys]
+struct Block {
+  int rows;
+  int warps;  // a power of two
+  int terms_at;
+  int bias_at;
+  int bias_pitch;
+  int stage_bytes;
+
+  constexpr int tokens() const { return warps * kWarpTokens; }
+  constexpr int shared_bytes() const { return kStages * stage_bytes; }
+};
+
+constexpr int terms_bytes(Sweep sweep) { return kStepTokens * (sweep == Sweep::kKeys ? 16 : 4); }
+
+inline Arithmetic arithmetic_of(const Problem& p) {
+  if (p.q.type == DataType::kFloat32) return p.allow_tf32 ? Arithmetic::kTf32 : Arithmetic::kSplit;
+  return p.q.type == DataType::kFloat16 ? Arithmetic::kHalf : Arithmetic::kBFloat16;
+}
+
+inline Block block_of(Sweep sweep, const Problem& p) {
+  const int dim = padded_dim(p.dim);
+  const Limits limits = limits_of(sweep, arithmetic_of(p), dim);
+  const bool owns_keys = sweep == Sweep::kKeys;
+  const auto needed = std::bit_ceil<std::uint64_t>(ceil_div(owns_keys ? p.keys : p.queries, kWarpTokens));
+  Block block{};
+  block.rows = static_cast<int>(std::clamp<std::int64_t>(p.rows, 1, limits.rows));
+  block.warps = static_cast<int>(std::min<std::uint64_t>(needed, limits.warps));
+  block.terms_at = block.rows * 2 * kStepTokens * (dim * size_of(p.q.type) + kPadding);
+  block.stage_bytes = block.bias_at = block.terms_at + block.rows * terms_bytes(sweep);
+  if (!p.pair_bias) return block;
+  const int size = size_of(p.pair_bias.type);
+  block.bias_pitch = owns_keys ? block.tokens() * size + kPadding : kStepTokens * size + kPadding * size / 2;
+  block.stage_bytes += block.bias_pitch * (owns_keys ? kStepTokens : block.tokens());
+  return block;
+}
+
+}  // namespace sidelong::pair::sm80

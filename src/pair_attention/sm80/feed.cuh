@@ -1,0 +1,73 @@
+// One thread's share of the copies into the stages. Working its addresses out anew for each stage would take nearly
+// as many instructions as the stage's scores do, so they are kept in registers and moved along.
+#pragma once
+
+#include "cuda/ampere.cuh"
+#include "pair_attention/sm80/parameters.cuh"
+
+namespace sidelong::pair::sm80 {
+
+using cuda::ampere::kChunk;
+
+template <class T>
+SIDELONG_DEVICE T kept_in_register(T x) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(x));
+  } else {
+    asm volatile("" : "+r"(x));
+  }
+  return x;
+}
+
+// A thread has the same chunk of every few lines of a tile.
+class Feed {
+ public:
+  // `corner` starts the first step's tile. From there, `lines` lines of `chunks` chunks are inside the tensor.
+  SIDELONG_DEVICE Feed(const Copy& copy, const void* corner, int lines, int chunks) {
+    const int line = static_cast<int>(threadIdx.x) >> copy.chunks_shift;
+    const int chunk = static_cast<int>(threadIdx.x) - (line << copy.chunks_shift);
+    from_ = kept_in_register(static_cast<const std::byte*>(corner) + line * copy.line_bytes + chunk * kChunk);
+    to_ = kept_in_register(line < copy.lines ? line * copy.pitch + chunk * kChunk : -1);
+    lines_ = kept_in_register(lines - line);
+    chunks_ = chunks - chunk;
+  }
+
+  // Calls visit(offset in the tile, lines past its first) for this thread's chunks.
+  template <class Visit>
+  SIDELONG_DEVICE void for_each_chunk(const Copy& copy, Visit visit) const {
+    if (to_ < 0) return;
+    int to = to_;
+    int line = 0;
+#pragma unroll 1
+    do {
+      visit(to, line);
+      to += copy.pass_pitch;
+      line += copy.pass_lines;
+    } while (line < copy.lines);
+  }
+
+  // Calls start(offset in the tile, source, whether that is inside) for them, and moves on to the next step's tile:
+  // further down the lines, or along them.
+  template <bool AlongLines, class Start>
+  SIDELONG_DEVICE void advance(const Copy& copy, Start start) {
+    const std::byte* from = from_;
+    for_each_chunk(copy, [&](int to, int line) {
+      start(to, from, line < lines_ && chunks_ > 0);
+      from += copy.pass_bytes;
+    });
+    from_ += copy.step_bytes;
+    if constexpr (AlongLines) {
+      chunks_ -= 1 << copy.chunks_shift;
+    } else {
+      lines_ -= kStepTokens;
+    }
+  }
+
+ private:
+  const std::byte* from_;
+  int to_;
+  int lines_;
+  int chunks_;
+};
+
+}  // namespace sidelong::pair::sm80

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "pair_attention/sm80/backward.cuh"
+#include "pair_attention/sm80/forward.cuh"
+
+namespace sidelong::pair::sm80 {
+
+template <Arithmetic A, int Dim>
+void launch_sweep(Sweep sweep, const Parameters& parameters, const cuda::Queue& queue) {
+  const Schedule& s = parameters.schedule;
+  const cuda::Grid grid{std::int64_t{s.token_blocks} * s.slabs * s.planes, parameters.block.warps * kWarpSize,
+                        parameters.block.shared_bytes()};
+  cuda::launch(sweep == Sweep::kForward   ? forward_sweep<Config<Sweep::kForward, A, Dim>>
+               : sweep == Sweep::kQueries ? queries_sweep<Config<Sweep::kQueries, A, Dim>>
+                                          : keys_sweep<Config<Sweep::kKeys, A, Dim>>,
+               grid, queue, parameters);
+}
+
+}  // namespace sidelong::pair::sm80

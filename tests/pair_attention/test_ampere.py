@@ -1,0 +1,75 @@
+"""What only the Ampere family has: TF32, wide heads, and a bias that is read and written in place."""
+
+import pytest
+import torch
+
+import sidelong
+from support import Backend, assert_same_bits, differentiate, relay
+from support.pair_attention import check, make_inputs, random_grads
+
+pytestmark = pytest.mark.gpu("sm80")
+
+FLOAT = Backend("cuda", "sm80", torch.float32)
+each_type = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+
+
+@pytest.fixture(autouse=True)
+def ampere():
+    torch.manual_seed(0)
+    with sidelong.force_kernel("sm80"):
+        yield
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("dim", [8, pytest.param(32, marks=pytest.mark.sanitize), 48, 128])
+@pytest.mark.parametrize("keys", [64, 328])
+def test_tf32_is_as_accurate_as_pytorchs(dim, keys):
+    """PyTorch takes TF32 only for lengths that are aligned, so the reference's are."""
+    inputs = make_inputs(FLOAT, rows=5, queries=136, keys=keys, dim=dim, mask="float", gate=True)
+    inputs["key_mask"][0, 2] = -torch.inf
+    torch.set_float32_matmul_precision("high")
+    check(inputs | {"empty": "mean"})
+
+
+def test_tf32_only_where_it_is_allowed():
+    inputs = make_inputs(FLOAT)
+    grads = random_grads(inputs)
+    exact = differentiate(sidelong.pair_attention, inputs, grads)
+    torch.set_float32_matmul_precision("high")
+    for name, rounded in differentiate(sidelong.pair_attention, inputs, grads).items():
+        assert 5e-5 < (rounded - exact[name]).norm() / exact[name].norm() < 2e-3, name
+    inputs["v"][0, 1, 1, 3] = torch.nan
+    assert sidelong.pair_attention(**inputs)[0, 1, 1].isnan().all()
+
+
+@pytest.mark.parametrize("dim", [32, 128])
+def test_float32_error_does_not_grow_with_the_length(dim):
+    inputs = make_inputs(FLOAT, rows=2, heads=1, queries=4000, dim=dim)
+    check(inputs | {"v": inputs["v"] + 1})
+
+
+@pytest.mark.sanitize
+@each_type
+def test_widest_heads(dtype):
+    backend = Backend("cuda", "sm80", dtype)
+    check(make_inputs(backend, rows=2, queries=70, keys=100, dim=120, mask="float", gate=True))
+
+
+@pytest.mark.sanitize
+@pytest.mark.usefixtures("deterministic")
+@each_type
+@pytest.mark.parametrize(("queries", "keys"), [(32, 128), (9, 72), (150, 37)])
+def test_bias_that_serves_one_block(dtype, queries, keys):
+    inputs = make_inputs(Backend("cuda", "sm80", dtype), batch=(3,), rows=1, queries=queries, keys=keys)
+    grads = random_grads(inputs)
+    expected = check(inputs, grads)
+    heads_last = inputs | {"pair_bias": relay(inputs["pair_bias"], (0, 1, 3, 4, 2))}
+    assert_same_bits(differentiate(sidelong.pair_attention, heads_last, grads), expected)
+    check(inputs | {"pair_bias": inputs["pair_bias"].float()}, grads)
+
+
+def test_serves_what_hopper_does_not():
+    with sidelong.force_kernel(""):
+        for dtype, dim in ((torch.float32, 32), (torch.bfloat16, 96)):
+            q = torch.ones(2, 2, 4, dim, dtype=dtype, device="cuda")
+            assert sidelong.kernel_for(sidelong.pair_attention, q, q, q) == "sm80"
