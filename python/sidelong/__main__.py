@@ -10,7 +10,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if missing:
         raise SystemExit(f"The sidelong command needs {', '.join(missing)}: pip install 'sidelong[cli]'")
     from sidelong._cli import demo, info
-    from sidelong._cli.bench import edges, pair_attention, residual, softmax
+    from sidelong._cli.bench import edges, models, pair_attention, residual, softmax
 
     parser = argparse.ArgumentParser("sidelong", description="Fused attention kernels for Hopper GPUs and CPUs.")
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -22,6 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     softmax.configure(operations.add_parser("softmax", help="masked softmax"))
     residual.configure(operations.add_parser("residual", help="the residual epilogue"))
     edges.configure(operations.add_parser("edges", help="attention over edges"))
+    models.configure(operations.add_parser("models", help="a block of each installed protein model, before and after"))
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -13,7 +13,9 @@ import sidelong
 from sidelong._cli.options import add_device, choose_device, new_file, positive
 
 
-def add_flags(parser: argparse.ArgumentParser, kinds: Iterable[str], peers: Iterable[str]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, kinds: Iterable[str], peers: Iterable[str], repeats: int | None = None
+) -> None:
     kinds, peers = list(kinds), list(peers)
 
     def shape(text: str) -> tuple[str, int | None]:
@@ -30,7 +32,8 @@ def add_flags(parser: argparse.ArgumentParser, kinds: Iterable[str], peers: Iter
     dtype_help = "default: bfloat16 on a GPU, float32 on a CPU"
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help=dtype_help)
     parser.add_argument("--kernel", default="", help="force one of the kernels that `sidelong info` lists")
-    parser.add_argument("--repeats", type=positive, help="timed calls (default: 21 on a GPU, 5 on a CPU)")
+    repeats_help = f"timed calls (default: {repeats or '21 on a GPU, 5 on a CPU'})"
+    parser.add_argument("--repeats", type=positive, default=repeats, help=repeats_help)
     parser.add_argument("--json", type=new_file, metavar="FILE", help="also write the results here")
 
 

@@ -17,8 +17,9 @@ FORMAT = 1  # of the JSON; docs/performance.md lists its fields
 class Report:
     """Each pass's time, and its ratio to the floor."""
 
-    headings = ("forward", "/floor", "both", "/floor", "peak MB")
+    headings: tuple[str, ...] = ("forward", "/floor", "both", "/floor", "peak MB")
     floor_name = "floor"
+    replays = True  # whether a GPU's times are those of CUDA graphs
     legend = "'both' is forward + backward."
 
     def __init__(self, operation: str, settings: Settings) -> None:
@@ -29,7 +30,7 @@ class Report:
         self.header |= {"device": describe_device(settings.device), "dtype": str(settings.dtype).removeprefix("torch.")}
         self.cases: list[Result] = []
         self.console.print(f"{operation}, {self.header['dtype']}, {self.header['device']}")
-        timing = "CUDA-graph replay (in brackets, of the eager call)" if self.on_gpu else "the call"
+        timing = "CUDA-graph replay (in brackets, of the eager call)" if self.on_gpu and self.replays else "the call"
         self.console.print(f"Median ms of {timing}. {self.legend}")
 
     def add(self, case: Result) -> None:

@@ -1,0 +1,93 @@
+"""One block of each protein model's trunk, from the model's own package, at its released sizes."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+PAIR_WIDTH = 128
+
+
+@dataclass(frozen=True)
+class Block:
+    module: nn.Module
+    single_width: int
+    # Of the single and pair states, the mask of tokens and the model's own options. Returns the two states.
+    run: Callable[..., tuple[Tensor, Tensor]]
+
+    def make_states(self, batch: int, tokens: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
+        single = torch.randn(batch, tokens, self.single_width, device=device)
+        return single, torch.randn(batch, tokens, tokens, PAIR_WIDTH, device=device)
+
+
+def _pairs(mask: Tensor) -> Tensor:
+    return mask[:, :, None] * mask[:, None]
+
+
+def _boltz() -> Block:
+    module = resolve_name("boltz.model.layers.pairformer:PairformerLayer")(384, PAIR_WIDTH, v2=True)
+
+    def run(s: Tensor, z: Tensor, mask: Tensor, chunk_size: int | None = None, **options: Any) -> tuple[Tensor, Tensor]:
+        return module(s, z, mask, _pairs(mask), chunk_size, **options)
+
+    return Block(module, 384, run)
+
+
+def _esmfold() -> Block:
+    config = resolve_name("transformers.models.esm.configuration_esm:TrunkConfig")()
+    module = resolve_name("transformers.models.esm.modeling_esmfold:EsmFoldTriangularSelfAttentionBlock")(config)
+    return Block(module, config.sequence_state_dim, module)
+
+
+def _openfold3() -> Block:
+    module = resolve_name("openfold3.core.model.latent.pairformer:PairFormerBlock")(
+        c_s=384,
+        c_z=PAIR_WIDTH,
+        c_hidden_pair_bias=24,
+        no_heads_pair_bias=16,
+        c_hidden_mul=128,
+        c_hidden_pair_att=32,
+        no_heads_pair=4,
+        transition_type="swiglu",
+        transition_n=4,
+        pair_dropout=0.25,
+        fuse_projection_weights=False,
+        inf=1e9,
+    )
+    return Block(module, 384, lambda s, z, mask, **options: module(s, z, mask, _pairs(mask), **options))
+
+
+def _protenix() -> Block:
+    os.environ.setdefault("LAYERNORM_TYPE", "torch")  # or the import compiles a CUDA extension
+    module = resolve_name("protenix.model.modules.pairformer:PairformerBlock")()
+    return Block(module, 384, lambda s, z, mask, **options: module(s, z, _pairs(mask), **options))
+
+
+# Each model's package, and its block.
+MODELS = {
+    "boltz": ("boltz", _boltz),
+    "esmfold": ("transformers", _esmfold),
+    "openfold3": ("openfold3", _openfold3),
+    "protenix": ("protenix", _protenix),
+}
+
+
+def make_block(model: str, device: torch.device | str) -> Block:
+    block = MODELS[model][1]()
+    randomize(block.module).to(device)
+    return block
+
+
+@torch.no_grad()
+def randomize(module: nn.Module) -> nn.Module:
+    """Seeded weights, and no dropout. The models start their output layers at zero, which would hide any error."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in module.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        is_matrix = parameter.dim() > 1
+        parameter.copy_(noise * parameter.shape[-1] ** -0.5 if is_matrix else 0.1 * noise + name.endswith("weight"))
+    return module.eval()

@@ -1,0 +1,93 @@
+"""`sidelong bench models`."""
+
+import argparse
+from importlib.metadata import version
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+import sidelong
+from sidelong._cli.bench.contest import Result, check_results, measure_all
+from sidelong._cli.bench.flags import Settings, add_flags, settings_from
+from sidelong._cli.bench.model_blocks import MODELS, Block, make_block
+from sidelong._cli.bench.report import Report
+from sidelong._cli.measure import call_ms, peak_bytes
+from sidelong.compat import models
+
+TOKENS = {"cuda": (384, 768), "cpu": (96,)}
+REPEATS = 5  # a call takes long enough to be steady
+REFERENCE_ROWS = 32  # the reference is chunked, so that it fits where the plain block does not
+
+
+class BlockReport(Report):
+    headings = ("forward", "peak MB", "both", "peak MB")
+    replays = False
+    legend = "'both' is forward + backward, and 'before' is the block with its plain PyTorch attention."
+
+    def add(self, case: Result) -> None:
+        def cells(result: Result) -> list[str]:
+            return [self.time(result), f"{result['peak_bytes'] / 1e6:,.0f}"] if "ms" in result else ["-", "-"]
+
+        rows = {name: cells(each["forward"]) + cells(each["both"]) for name, each in case["contenders"].items()}
+        self.record(case, self.headings, rows)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, MODELS, ["before"], repeats=REPEATS)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    installed = [model for model, (package, _) in MODELS.items() if find_spec(package) is not None]
+    shapes = options.shapes or [(model, None) for model in installed]
+    missing = [MODELS[model][0] for model in dict(shapes) or MODELS if model not in installed]
+    if missing:
+        raise SystemExit(f"bench models needs the models' own packages, and these are missing: {', '.join(missing)}")
+    with settings_from(options, "sm80", _kernel) as settings:
+        report = BlockReport("models", settings)
+        for model, size in shapes:
+            block = make_block(model, settings.device)
+            for tokens in [size] if size else TOKENS[settings.device.type]:
+                report.add(compare(model, block, tokens, settings))
+
+
+def _kernel(q: Tensor) -> str:
+    return sidelong.kernel_for(sidelong.pair_attention, q, q, q)
+
+
+def compare(model: str, block: Block, tokens: int, settings: Settings) -> Result:
+    device, dtype = settings.device, settings.dtype
+    torch.manual_seed(0)
+    states = [x.to(dtype).requires_grad_() for x in block.make_states(1, tokens, device)]
+    mask = torch.ones(1, tokens, device=device)
+    leaves = [*states, *block.module.parameters()]
+    with torch.no_grad():
+        exact = block.run(*(x.float() for x in states), mask, chunk_size=REFERENCE_ROWS)
+
+    def measure(name: str, which: str) -> Result:
+        def work() -> list[Tensor]:
+            with torch.set_grad_enabled(which == "both"), torch.autocast(device.type, dtype, dtype != torch.float32):
+                outputs = block.run(*states, mask)
+            if which == "both":
+                torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs])
+            return [x.detach() for x in outputs]
+
+        try:
+            if name == "sidelong":
+                models.install(model)
+            error = check_results([x.to(dtype) for x in work()], exact)
+            peak, ms = peak_bytes(work, device), call_ms(work, device, settings.repeats)
+            return {"error": error, "peak_bytes": peak, "ms": ms}
+        except torch.OutOfMemoryError:
+            return {"skipped": "out of memory"}
+        finally:
+            models.uninstall(model)
+
+    return {
+        "name": f"{model}-{tokens}",
+        "tokens": tokens,
+        "version": version(MODELS[model][0]),
+        "kernel": _kernel(torch.empty(tokens, 4, tokens, 32, dtype=dtype, device=device)),
+        "contenders": measure_all(measure, settings.peers),
+    }

@@ -1,0 +1,33 @@
+"""Routes the pair-biased attention of protein models to sidelong."""
+
+from sidelong.compat.models import _boltz, _esmfold, _openfold3, _protenix
+from sidelong.compat.models._sites import Model, Original, replace
+
+__all__ = ["install", "uninstall"]
+
+_MODELS = {"boltz": _boltz.MODEL, "esmfold": _esmfold.MODEL, "openfold3": _openfold3.MODEL, "protenix": _protenix.MODEL}
+_originals: dict[str, list[Original]] = {}
+
+
+def install(model: str) -> None:
+    """Makes "boltz", "esmfold", "openfold3" or "protenix" use sidelong in this process. A second call does nothing.
+
+    Raises:
+        RuntimeError: The model's attention code is not that of a version that sidelong knows. Nothing is changed.
+    """
+    found = _find("install", model)
+    if model not in _originals:
+        _originals[model] = replace(found)
+
+
+def uninstall(model: str) -> None:
+    """Undoes `install(model)`, if it is in force."""
+    _find("uninstall", model)
+    for owner, name, original in _originals.pop(model, []):
+        setattr(owner, name, original)
+
+
+def _find(call: str, model: str) -> Model:
+    if not isinstance(model, str) or model not in _MODELS:
+        raise ValueError(f"{call}: model must be one of {', '.join(map(repr, _MODELS))}, got {model!r}")
+    return _MODELS[model]

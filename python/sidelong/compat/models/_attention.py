@@ -1,0 +1,119 @@
+"""What the models have in common, since all descend from OpenFold."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from functools import reduce
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import threshold
+
+from sidelong._pair_attention import pair_attention
+from sidelong.compat._bias import as_pair_bias
+from sidelong.compat.models._sites import Function
+
+# A mask below this rounds the logits away in the models' float32, so that a row of padding gets the mean of v.
+_ROUNDS_AWAY = -1e8
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    biases: Sequence[Tensor | None],
+    gate: Tensor | None = None,
+    scale: float | None = None,
+    in_float32: bool = False,
+) -> Tensor:
+    """Attention on `[..., heads, length, dim]`, with any biases that broadcast to the scores."""
+    if in_float32:
+        with torch.autocast(q.device.type, enabled=False):
+            gate = None if gate is None else gate.float()
+            return attend(q.float(), k.float(), v.float(), biases, gate, scale).to(v.dtype)
+
+    # The rows are the longest leading axis that shares the pair bias. An added axis serves if there is none.
+    def widen(x: Tensor) -> Tensor:
+        return x[(None,) * (max(q.dim(), 3) - x.dim())].unsqueeze(-4)
+
+    terms = [widen(x) for x in biases if x is not None]
+    masks, pairs = ([x for x in terms if (x.shape[-3:-1] == (1, 1)) == per_key] for per_key in (True, False))
+    mask = threshold(reduce(torch.add, masks).float(), _ROUNDS_AWAY, -torch.inf) if masks else None
+    bias = as_pair_bias(reduce(torch.add, pairs), q) if pairs else None
+    sizes, rows = widen(q).shape, -4
+    for axis in range(-len(sizes), -4):
+        if (bias is None or bias.shape[axis] == 1) and sizes[axis] > sizes[rows]:
+            rows = axis
+
+    def arrange(x: Tensor | None) -> Any:
+        return None if x is None else x.transpose(rows, -4)
+
+    inputs = map(arrange, (widen(q), widen(k), widen(v), bias, mask))
+    out = pair_attention(*inputs, gate=None if gate is None else arrange(widen(gate)), scale=scale, empty="mean")
+    return out.transpose(rows, -4).reshape(q.shape)
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(-1, (heads, -1)).transpose(-2, -3)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    return x.transpose(-2, -3).flatten(-2)
+
+
+def gated_attention(
+    layer: Any, q_x: Tensor, kv_x: Tensor, biases: Sequence[Tensor | None] | None, in_float32: bool = False
+) -> Tensor:
+    """The forward pass of OpenFold's attention layer, with the scale and the gate left to the kernel."""
+    q, k, v = (
+        split_heads(x, layer.no_heads) for x in (layer.linear_q(q_x), layer.linear_k(kv_x), layer.linear_v(kv_x))
+    )
+    gate = None if layer.linear_g is None else split_heads(layer.linear_g(q_x), layer.no_heads)
+    return layer.linear_o(join_heads(attend(q, k, v, biases or (), gate, in_float32=in_float32)))
+
+
+def ignoring_kernel_choice(
+    self: Any, q_x: Tensor, kv_x: Tensor, biases: Sequence[Tensor] | None = None, *_: Any, **__: Any
+) -> Tensor:
+    """For a layer whose other arguments only choose among its own kernels."""
+    return gated_attention(self, q_x, kv_x, biases)
+
+
+def chunk_each_sample(chunk_layer: Function) -> Function:
+    """Given a batch, the models' chunking copies the pair bias for every row, which is as large as the scores."""
+
+    def chunk(
+        layer: Function, inputs: dict[str, Any], chunk_size: int, no_batch_dims: int, _out: Tensor | None = None
+    ) -> Tensor:
+        batch = inputs["q_x"].shape[: no_batch_dims - 1]
+        if batch.numel() <= 1:
+            return chunk_layer(layer, inputs, chunk_size, no_batch_dims, _out=_out)
+
+        def pick(x: Any, index: tuple[int, ...]) -> Any:
+            if isinstance(x, list):
+                return [pick(each, index) for each in x]
+            return None if x is None else x.expand(*batch, *x.shape[len(batch) :])[index]
+
+        parts = [
+            chunk_layer(layer, {name: pick(x, i) for name, x in inputs.items()}, chunk_size, 1, _out=pick(_out, i))
+            for i in itertools.product(*map(range, batch))
+        ]
+        return torch.stack(parts).unflatten(0, batch) if _out is None else _out
+
+    return chunk
+
+
+def spare_cuequivariance(forward: Function, argument: str, asked: object, plain: object) -> Function:
+    """Some models default to cuEquivariance for triangle multiplication too, and stop if it is not installed."""
+    if find_spec("cuequivariance_torch") is not None:
+        return forward
+
+    def without(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get(argument) == asked:
+            warnings.warn("cuEquivariance is not installed, so triangle multiplication runs in PyTorch", stacklevel=1)
+            kwargs[argument] = plain
+        return forward(*args, **kwargs)
+
+    return without
