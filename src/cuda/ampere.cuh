@@ -59,9 +59,10 @@ SIDELONG_DEVICE void multiply_add(float* c, const Fragment& a, std::uint32_t b0,
 #undef SIDELONG_MMA
 }
 
+// Adds 0.35 to 0.7 of a TF32 step, so that the tensor cores' truncation rounds about as well as to the nearest would.
+// Unlike cvt.rna it is one instruction, and unlike an integer addition it keeps a NaN.
 SIDELONG_DEVICE std::uint32_t round_to_tf32(std::uint32_t bits) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  return bits;
+  return __float_as_uint(__uint_as_float(bits) * (1 + 0x1.7p-12F));
 }
 
 // A float32 as the sum of two TF32 numbers, to 2^-22 of its size. A NaN stays in the second.

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sidelong
 from support import Backend, assert_same_bits, differentiate, relay
-from support.pair_attention import check, make_inputs, random_grads
+from support.pair_attention import check, compare, make_inputs, random_grads
 
 pytestmark = pytest.mark.gpu("sm80")
 
@@ -21,14 +22,26 @@ def ampere():
     torch.set_float32_matmul_precision("highest")
 
 
+class AlwaysTf32(TorchDispatchMode):
+    """Rounds the operands of float32 products. Left to itself, PyTorch takes TF32 for some sizes only."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default) and args[0].dtype == torch.float32:
+            args = [((x.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32) for x in args]
+        return function(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("dim", [8, pytest.param(32, marks=pytest.mark.sanitize), 48, 128])
-@pytest.mark.parametrize("keys", [64, 328])
-def test_tf32_is_as_accurate_as_pytorchs(dim, keys):
-    """PyTorch takes TF32 only for lengths that are aligned, so the reference's are."""
-    inputs = make_inputs(FLOAT, rows=5, queries=136, keys=keys, dim=dim, mask="float", gate=True)
+@pytest.mark.parametrize(("keys", "deviation"), [(64, 1), (330, 1), (330, 30)])
+def test_tf32_is_as_accurate_as_pytorchs(dim, keys, deviation):
+    inputs = make_inputs(FLOAT, rows=5, queries=136, keys=keys, dim=dim, mask="float", gate=True) | {"empty": "mean"}
     inputs["key_mask"][0, 2] = -torch.inf
+    inputs["q"] *= deviation
+    grads = random_grads(inputs)
     torch.set_float32_matmul_precision("high")
-    check(inputs | {"empty": "mean"})
+    ours = differentiate(sidelong.pair_attention, inputs, grads)
+    with AlwaysTf32():
+        compare(ours, inputs, grads, ordinary=deviation == 1)
 
 
 def test_tf32_only_where_it_is_allowed():

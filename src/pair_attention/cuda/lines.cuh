@@ -1,4 +1,4 @@
-// What the bias and the key mask need line by line, before and after the sweeps.
+// What both GPU families do to a line of the scores, the bias or the key mask.
 #pragma once
 
 #include "common/arena.h"
@@ -8,12 +8,25 @@
 
 namespace sidelong::pair {
 
+// The scale that the logits use. One nearer zero than this gives the same logits to float32, and dividing
+// by it would overflow.
+inline float logit_scale(float scale) {
+  constexpr float kSmallest = 0x1p-60F;
+  return scale > -kSmallest && scale < kSmallest ? kSmallest : scale;
+}
+
 // Finite biases and masks stop at this floor, after their offsets are taken. Any other key still outweighs
 // one at the floor, and a query whose keys are all there keeps a log-sum-exp that float32 can resolve.
 SIDELONG_DEVICE float floor_finite(float x) {
   constexpr float kFloor = -0x1p17F;
   return x < kFloor && x != -kInfinity ? kFloor : x;
 }
+
+// A forward sweep moves a query's shift when its weights pass this. float16 ends at 2^16; the other limit leaves
+// float32 room for the sum of weights times values.
+template <class T>
+inline constexpr float kWeightLimit = std::is_same_v<T, cuda::Half> ? 0x1p15F : 0x1p50F;
+inline constexpr float kNoShift = -0x1p100F;  // finite, so that a hidden key's weight is 0 and not NaN
 
 // What is taken from each line of the bias, as [planes][queries], and of the mask, as [batch][rows].
 struct Offsets {

@@ -8,9 +8,20 @@
 
 namespace sidelong::pair::sm80 {
 
-template <class C>
-SIDELONG_DEVICE float weight_of(float logit, const QueryTerms& query) {
-  return cuda::fast_exp2(C::kNatural ? fmaf(logit - query.shift, kLog2e, query.addend) : logit + query.addend);
+// Turns `x`, from find_logits, into P, and finds dS. query(i) gives score i's terms.
+template <class C, class Query>
+SIDELONG_DEVICE void differentiate(Scores& x, Scores& grads, const Parameters& p, const typename C::Owned& owned,
+                                   const std::byte* tile, Query query) {
+#pragma unroll
+  for (int i = 0; i < kLaneScores; ++i) grads[i] = C::kSplit ? 0 : query(i).minus_delta;
+  C::template add_dot<C::kOwnsKeys>(grads, owned, tile);
+#pragma unroll
+  for (int i = 0; i < kLaneScores; ++i) {
+    const QueryTerms terms = query(i);
+    x[i] = cuda::fast_exp2(C::kSplit ? fmaf(x[i] - terms.shift, kLog2e, terms.addend)
+                                     : fmaf(x[i], p.scale_log2e, terms.addend));
+    grads[i] = x[i] * (C::kSplit ? grads[i] + terms.minus_delta : grads[i]);
+  }
 }
 
 // Where a lane's gradients of the bias go, step after step, once they are summed over an item's rows.
@@ -82,21 +93,17 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void queries_sweep(const _
     });
 
     item.stream(p.problem.k, p.problem.v, [&](int step, const std::byte* stage) {
-      Scores bias = {};
+      Scores bias;
       Scores grad_bias;
       item.load_bias(bias, step, stage);
       item.for_each_row([&](int r) {
-        Scores dots, grads;
-        C::template dot<false>(dots, q[r], item.tile(stage, 0, r));
-        C::template dot<false>(grads, grad_out[r], item.tile(stage, 1, r));
-        const auto* masks = item.template streamed_terms<float>(stage, r);
+        Scores weights, grads;
+        find_logits<C>(weights, p, q[r], item.tile(stage, 0, r), bias, item.streamed_masks(stage, r));
+        differentiate<C>(weights, grads, p, grad_out[r], item.tile(stage, 1, r),
+                         [&](int i) { return terms[r][side_of(i)]; });
 #pragma unroll
-        for (int i = 0; i < kLaneScores; ++i) {
-          const QueryTerms& query = terms[r][side_of(i)];
-          grads[i] = weight_of<C>(logit<C>(p, dots[i], bias[i], mask_of(masks, i)), query) * (grads[i] - query.delta);
-          grad_bias[i] = r == 0 ? grads[i] : grad_bias[i] + grads[i];
-        }
-        if (p.gradients.q) C::add_weighted(grad_q[r], grads, item.tile(stage, 0, r));
+        for (int i = 0; i < kLaneScores; ++i) grad_bias[i] = r == 0 ? grads[i] : grad_bias[i] + grads[i];
+        C::add_weighted(grad_q[r], C::round(grads), item.tile(stage, 0, r));
       });
       bias_gradient.add(step, grad_bias);
     });
@@ -124,23 +131,20 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void keys_sweep(const __gr
   });
 
   item.stream(problem.q, p.gradients.out, [&](int step, const std::byte* stage) {
-    Scores bias = {};
+    Scores bias;
     item.load_bias(bias, step, stage);
     item.for_each_row([&](int r) {
       Scores weights, grads;
-      C::template dot<true>(weights, k[r], item.tile(stage, 0, r));
-      C::template dot<true>(grads, v[r], item.tile(stage, 1, r));
       const auto* terms = item.template streamed_terms<QueryTerms>(stage, r);
-      float added[2];
+      find_logits<C>(weights, p, k[r], item.tile(stage, 0, r), bias, [&](int i) { return masks[r][side_of(i)]; });
+      differentiate<C>(weights, grads, p, v[r], item.tile(stage, 1, r),
+                       [&](int i) { return terms[cuda::column_of(0, i)]; });
+      C::add_weighted(grad_v[r], C::round(weights), item.tile(stage, 1, r));
+      C::add_weighted(grad_k[r], C::round(grads), item.tile(stage, 0, r));
+      if (p.mask_sums == nullptr) return;
+      float added[2] = {};
 #pragma unroll
-      for (int i = 0; i < kLaneScores; ++i) {
-        const QueryTerms query = terms[cuda::column_of(0, i)];
-        weights[i] = weight_of<C>(logit<C>(p, weights[i], bias[i], masks[r][side_of(i)]), query);
-        grads[i] = weights[i] * (grads[i] - query.delta);
-        added[side_of(i)] = i == 0 || i == 2 ? grads[i] : added[side_of(i)] + grads[i];
-      }
-      C::add_weighted(grad_v[r], weights, item.tile(stage, 1, r));
-      C::add_weighted(grad_k[r], grads, item.tile(stage, 0, r));
+      for (int i = 0; i < kLaneScores; ++i) added[side_of(i)] += grads[i];
       grad_masks[r][0] += added[0], grad_masks[r][1] += added[1];
     });
   });

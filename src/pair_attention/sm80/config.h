@@ -1,8 +1,6 @@
 // The shapes of the Ampere kernels' blocks, as pure functions, so that a test can check them without a GPU.
 #pragma once
 
-#include <bit>
-
 #include "pair_attention/cuda/sweep.h"
 #include "pair_attention/problem.h"
 
@@ -35,16 +33,18 @@ struct Limits {
 constexpr Limits limits_of(Sweep sweep, Arithmetic arithmetic, int dim) {
   const int operands = (sweep == Sweep::kForward ? 1 : 2) * dim * element_bytes(arithmetic) / 8;
   const int sums = (sweep == Sweep::kKeys ? 2 : 1) * dim / 2;
-  const int rows = std::clamp((sweep == Sweep::kForward ? 64 : 128) / (operands + sums), 1, 4);
-  const int registers = rows * (operands + sums) + (arithmetic == Arithmetic::kSplit ? 48 : 0);
-  if (sweep == Sweep::kForward && registers <= 64) return {rows, 8, 2, true};
-  return {rows, 4, registers <= 72 ? 3 : 2, operands + sums <= 128};
+  const int each = operands + sums;  // registers for a row
+  const bool split = arithmetic == Arithmetic::kSplit;
+  const int room = sweep == Sweep::kForward ? 64 : split ? 96 : 128;
+  const int rows = std::clamp(room / each, 1, sweep == Sweep::kQueries && !split ? 4 : 2);
+  if (sweep == Sweep::kForward && element_bytes(arithmetic) == 2 && rows * each <= 48) return {rows, 8, 2, true};
+  return {rows, 4, rows * each <= (split ? 0 : 64) ? 3 : 2, each <= (split ? 96 : 128)};
 }
 
 // A stage:  [rows][2 tensors] tiles | [rows] terms | the bias, [queries][keys]
 struct Block {
   int rows;
-  int warps;  // a power of two
+  int warps;
   int terms_at;
   int bias_at;
   int bias_pitch;
@@ -65,10 +65,9 @@ inline Block block_of(Sweep sweep, const Problem& p) {
   const int dim = padded_dim(p.dim);
   const Limits limits = limits_of(sweep, arithmetic_of(p), dim);
   const bool owns_keys = sweep == Sweep::kKeys;
-  const auto needed = std::bit_ceil<std::uint64_t>(ceil_div(owns_keys ? p.keys : p.queries, kWarpTokens));
   Block block{};
   block.rows = static_cast<int>(std::clamp<std::int64_t>(p.rows, 1, limits.rows));
-  block.warps = static_cast<int>(std::min<std::uint64_t>(needed, limits.warps));
+  block.warps = limits.warps;
   block.terms_at = block.rows * 2 * kStepTokens * (dim * size_of(p.q.type) + kPadding);
   block.stage_bytes = block.bias_at = block.terms_at + block.rows * terms_bytes(sweep);
   if (!p.pair_bias) return block;

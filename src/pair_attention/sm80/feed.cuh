@@ -26,36 +26,33 @@ class Feed {
   SIDELONG_DEVICE Feed(const Copy& copy, const void* corner, int lines, int chunks) {
     const int line = static_cast<int>(threadIdx.x) >> copy.chunks_shift;
     const int chunk = static_cast<int>(threadIdx.x) - (line << copy.chunks_shift);
-    from_ = kept_in_register(static_cast<const std::byte*>(corner) + line * copy.line_bytes + chunk * kChunk);
+    from_ = kept_in_register(static_cast<const std::byte*>(corner) + line * copy.line_bytes + chunk * kChunk -
+                             copy.step_bytes);
     to_ = kept_in_register(line < copy.lines ? line * copy.pitch + chunk * kChunk : -1);
-    lines_ = kept_in_register(lines - line);
-    chunks_ = chunks - chunk;
+    lines_ = kept_in_register(chunk < chunks ? lines - line : 0);
+    chunks_ = kept_in_register(chunks - chunk);
   }
 
-  // Calls visit(offset in the tile, lines past its first) for this thread's chunks.
-  template <class Visit>
-  SIDELONG_DEVICE void for_each_chunk(const Copy& copy, Visit visit) const {
-    if (to_ < 0) return;
-    int to = to_;
-    int line = 0;
-#pragma unroll 1
-    do {
-      visit(to, line);
-      to += copy.pass_pitch;
-      line += copy.pass_lines;
-    } while (line < copy.lines);
+  // Calls visit(offset in the tile, lines past the first, whether the tile has that line) for each pass.
+  template <int Passes, class Visit>
+  SIDELONG_DEVICE void for_each_chunk(const Copy& copy, int passes, Visit visit) const {
+#pragma unroll
+    for (int pass = 0; pass < Passes; ++pass) {
+      visit(to_ + pass * copy.pass_pitch, pass * copy.pass_lines, pass < passes && to_ >= 0);
+    }
   }
 
-  // Calls start(offset in the tile, source, whether that is inside) for them, and moves on to the next step's tile:
-  // further down the lines, or along them.
-  template <bool AlongLines, class Start>
-  SIDELONG_DEVICE void advance(const Copy& copy, Start start) {
+  // Moves on to the next step's tile, further down the lines or along them, and calls start(offset in the tile, source,
+  // whether that is inside, whether the copy is wanted) for each pass. Moving on afterwards would wait for the copies
+  // to read their addresses.
+  template <bool AlongLines, int Passes, class Start>
+  SIDELONG_DEVICE void advance(const Copy& copy, int passes, Start start) {
+    from_ += copy.step_bytes;
     const std::byte* from = from_;
-    for_each_chunk(copy, [&](int to, int line) {
-      start(to, from, line < lines_ && chunks_ > 0);
+    for_each_chunk<Passes>(copy, passes, [&](int to, int line, bool wanted) {
+      start(to, from, line < lines_ && (!AlongLines || chunks_ > 0), wanted);
       from += copy.pass_bytes;
     });
-    from_ += copy.step_bytes;
     if constexpr (AlongLines) {
       chunks_ -= 1 << copy.chunks_shift;
     } else {

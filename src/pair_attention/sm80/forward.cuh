@@ -6,43 +6,52 @@
 namespace sidelong::pair::sm80 {
 
 // The softmax of one lane's two queries in one row, over the keys so far.
+//
+// Any shift gives the same softmax while the weights stay in range, so it moves only when a step's outgrow their type.
+// Under Arithmetic::kSplit it is always the largest logit, as a larger sum would have a coarser logarithm.
 template <class C>
 struct RunningSoftmax {
-  static constexpr float kNoShift = -0x1p100F;  // finite, so that a hidden key's weight is 0 and not NaN
-  // How far a logit may pass the shift before that moves. The weights then stay far inside float16. Slack makes the
-  // sum's logarithm larger and so coarser, which true float32 would show.
-  static constexpr float kSlack = C::kArithmetic == Arithmetic::kSplit ? 0 : 8;
-
   typename C::Features out = {};
-  float shift[2] = {kNoShift, kNoShift};
-  float sum[2] = {};  // over this lane's keys only
+  float shift[2] = {kNoShift, kNoShift};  // natural under Arithmetic::kSplit, and otherwise in base 2
+  float sum[2] = {};                      // over this lane's keys only
 
-  SIDELONG_DEVICE static float exponential(float x) { return C::kNatural ? cuda::fast_exp(x) : cuda::fast_exp2(x); }
+  SIDELONG_DEVICE static float exponential(float x) { return C::kSplit ? cuda::fast_exp(x) : cuda::fast_exp2(x); }
 
-  // Turns logits into weights.
-  SIDELONG_DEVICE void weigh(Scores& x) {
-    float largest[2] = {x[0], x[2]};
-#pragma unroll
-    for (int i = 0; i < kLaneScores; ++i) largest[side_of(i)] = fmaxf(largest[side_of(i)], x[i]);
-    if (__any_sync(cuda::kFullWarp, largest[0] > shift[0] + kSlack || largest[1] > shift[1] + kSlack)) {
-      float factor[2];
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const float raised = fmaxf(shift[side], cuda::max_across(largest[side], kQuad));
-        factor[side] = exponential(shift[side] - raised);
-        shift[side] = raised;
-        sum[side] *= factor[side];
-      }
-#pragma unroll
-      for (int i = 0; i < C::kDim / 2; ++i) out[i] *= factor[side_of(i)];
-    }
-    float added[2] = {};
+  // These two turn `x`, from find_logits, into weights. The first returns their sums for `accept`.
+  SIDELONG_DEVICE float2 weigh_by_old_shift(Scores& x, float scale_log2e) const {
+    return exponentiate(x, [=](float dot, float by) { return fmaf(dot, scale_log2e, -by); });
+  }
+
+  SIDELONG_DEVICE void weigh_by_largest(Scores& x, float scale_log2e) {
+    float largest[2] = {shift[0], shift[1]};
 #pragma unroll
     for (int i = 0; i < kLaneScores; ++i) {
-      x[i] = exponential(x[i] - shift[side_of(i)]);
+      x[i] = C::kSplit ? x[i] : __fmul_rn(x[i], scale_log2e);
+      largest[side_of(i)] = fmaxf(largest[side_of(i)], x[i]);
+    }
+    float factor[2];
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      largest[side] = cuda::max_across(largest[side], kQuad);
+      factor[side] = exponential(shift[side] - largest[side]);
+      shift[side] = largest[side];
+      sum[side] *= factor[side];
+    }
+    C::scale(out, factor[0], factor[1]);
+    accept(exponentiate(x, [](float logit, float by) { return logit - by; }));
+  }
+
+  SIDELONG_DEVICE void accept(float2 added) { sum[0] += added.x, sum[1] += added.y; }
+
+  template <class Exponent>
+  SIDELONG_DEVICE float2 exponentiate(Scores& x, Exponent exponent) const {
+    float added[2];
+#pragma unroll
+    for (int i = 0; i < kLaneScores; ++i) {
+      x[i] = exponential(exponent(x[i], shift[side_of(i)]));
       added[side_of(i)] = i == 0 || i == 2 ? x[i] : added[side_of(i)] + x[i];
     }
-    sum[0] += added[0], sum[1] += added[1];
+    return {added[0], added[1]};
   }
 
   SIDELONG_DEVICE void write(const Parameters& p, const Item<C>& item, int r) {
@@ -62,7 +71,7 @@ struct RunningSoftmax {
     if (side >= 2 || query >= problem.queries) return;
     const float total = side == 0 ? sums[0] : sums[1];
     const float first = total == 0 ? -kInfinity : side == 0 ? shift[0] : shift[1];
-    if constexpr (C::kNatural) {
+    if constexpr (C::kSplit) {
       p.offsets.write_lse(problem, item.batch, item.row + r, item.head, query, first, logf(total));
     } else {
       p.offsets.write_lse(problem, item.batch, item.row + r, item.head, query, kLn2 * (first + __log2f(total)), 0);
@@ -78,16 +87,38 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void forward_sweep(const _
   item.for_each_row([&](int r) { q[r].open(p.problem.q, item.batch, item.row + r, item.head, item.warp_token); });
 
   item.stream(p.problem.k, p.problem.v, [&](int step, const std::byte* stage) {
-    Scores bias = {};
+    Scores bias;
     item.load_bias(bias, step, stage);
+    const auto logits = [&](Scores& x, int r) {
+      find_logits<C>(x, p, q[r], item.tile(stage, 0, r), bias, item.streamed_masks(stage, r));
+    };
+    // The usual step has no branch between its rows, so that one's exponentials overlap the next one's product.
+    if (!C::kSplit && step > 0 && item.rows == C::kRows) {
+      typename C::Weights weights[C::kRows];
+      float2 added[C::kRows];
+      float most = 0;
+#pragma unroll
+      for (int r = 0; r < C::kRows; ++r) {
+        Scores x;
+        logits(x, r);
+        added[r] = softmax[r].weigh_by_old_shift(x, p.scale_log2e);
+        weights[r] = C::round(x);
+        most = fmaxf(most, fmaxf(added[r].x, added[r].y));
+      }
+      if (__all_sync(cuda::kFullWarp, most <= kWeightLimit<typename C::T>)) {
+#pragma unroll
+        for (int r = 0; r < C::kRows; ++r) {
+          softmax[r].accept(added[r]);
+          C::add_weighted(softmax[r].out, weights[r], item.tile(stage, 1, r));
+        }
+        return;
+      }
+    }
     item.for_each_row([&](int r) {
       Scores x;
-      C::template dot<false>(x, q[r], item.tile(stage, 0, r));
-      const auto* masks = item.template streamed_terms<float>(stage, r);
-#pragma unroll
-      for (int i = 0; i < kLaneScores; ++i) x[i] = logit<C>(p, x[i], bias[i], mask_of(masks, i));
-      softmax[r].weigh(x);
-      C::add_weighted(softmax[r].out, x, item.tile(stage, 1, r));
+      logits(x, r);
+      softmax[r].weigh_by_largest(x, p.scale_log2e);
+      C::add_weighted(softmax[r].out, C::round(x), item.tile(stage, 1, r));
     });
   });
   item.for_each_row([&](int r) { softmax[r].write(p, item, r); });

@@ -8,18 +8,19 @@ namespace sidelong::pair::sm80 {
 
 struct alignas(16) QueryTerms {
   float addend;  // to the base-2 logarithm of a weight
-  float delta;
-  float shift;  // taken from a natural logit first
+  float minus_delta;
+  float shift;  // Arithmetic::kSplit takes this from a logit first
 };
 
-// 16-bit kernels keep logits in base 2, which saves a multiplication a score. Float32 ones keep them natural until
-// the shift is taken, so that a large logit is not rounded twice.
+// Most kernels start each dot product from the bias and the mask, over the scale, and reach a weight from it in one
+// step. That saves a third of a score's instructions. Arithmetic::kSplit rounds as plain float32 code does instead.
 struct Encoder {
-  bool natural;
+  bool split;
+  float inverse_scale;
 
-  SIDELONG_DEVICE float key(float mask) const { return natural ? mask : mask * kLog2e; }
+  SIDELONG_DEVICE float key(float mask) const { return split ? mask : mask * inverse_scale; }
   SIDELONG_DEVICE QueryTerms query(float2 stats, float delta) const {
-    return {-kLog2e * (natural ? stats.y : stats.x + stats.y), delta, stats.x};
+    return {-kLog2e * (split ? stats.y : stats.x + stats.y), -delta, stats.x};
   }
 };
 
@@ -40,7 +41,8 @@ struct Schedule {
 struct Copy {
   int chunks_shift;  // a line of the tile has 2^this chunks of 16 bytes
   int lines;
-  int pitch;  // in shared memory
+  int pitch;   // in shared memory
+  int passes;  // 0 for a tensor that is absent
   int pass_lines;
   int pass_pitch;
   std::int64_t line_bytes;  // in the tensor, as are the rest
@@ -60,6 +62,8 @@ struct Parameters {
   Schedule schedule;
   Copy streamed[2];
   Copy bias;
+  Encoder encoder;
+  float scale_log2e;
 
   // Queries: [planes][steps][warps that own tokens][16 scores][32 lanes], zeroed. Null where the gradient of the bias
   // is not wanted, or where a plane has one sharer, which writes it.

@@ -1,5 +1,7 @@
 #include "pair_attention/sm80/passes.h"
 
+#include <bit>
+
 #include "cuda/ampere.cuh"
 #include "cuda/staging.cuh"
 #include "pair_attention/cuda/empty_rows.cuh"
@@ -15,15 +17,8 @@ Copy plan_copy(const Strided& tensor, const Block& block, int lines, int element
   const int shift = std::countr_zero<unsigned>(elements * size / cuda::ampere::kChunk);
   const int pass = block.warps * cuda::kWarpSize >> shift;
   const std::int64_t line = tensor.stride[3] * size;
-  return {shift,
-          lines,
-          pitch,
-          pass,
-          pass * pitch,
-          line,
-          pass * line,
-          kStepTokens * (along_lines ? size : line),
-          tensor.stride[1] * size};
+  return {shift,        lines, pitch,       tensor ? ceil_div(lines, pass) : 0,        pass,
+          pass * pitch, line,  pass * line, kStepTokens * (along_lines ? size : line), tensor.stride[1] * size};
 }
 
 // Every sharer gets a block of its own.
@@ -63,11 +58,16 @@ Strided& spread_bias(Problem& p) {
   return p.pair_bias;
 }
 
-Encoder encoder_of(const Problem& p) { return {p.q.type == DataType::kFloat32}; }
+Parameters parameters_for(const Problem& p) {
+  Parameters parameters{.problem = p};
+  parameters.encoder = {arithmetic_of(p) == Arithmetic::kSplit, 1 / logit_scale(p.scale)};
+  parameters.scale_log2e = logit_scale(p.scale) * kLog2e;
+  return parameters;
+}
 
 void prepare_lines(const Parameters& parameters, const Queue& queue) {
   const Problem& p = parameters.problem;
-  write_key_terms(p, parameters.key_terms, parameters.offsets, encoder_of(p), queue);
+  write_key_terms(p, parameters.key_terms, parameters.offsets, parameters.encoder, queue);
   if (p.pair_bias) find_bias_offsets(p, parameters.offsets, queue);
 }
 
@@ -89,8 +89,8 @@ __global__ void sum_bias_kernel(const __grid_constant__ Parameters p, const int 
 }  // namespace
 
 void forward(const Problem& problem, const Queue& queue, Arena& arena, bool run) {
-  Parameters parameters{};
-  Problem& p = parameters.problem = problem;
+  Parameters parameters = parameters_for(problem);
+  Problem& p = parameters.problem;
   const auto inputs = stage(arena, p.q, p.k, p.v, p.gate, spread_bias(p));
   const auto [out] = stage(arena, p.out);
   keep_stats_for_empty_queries(p, arena);
@@ -109,8 +109,8 @@ void forward(const Problem& problem, const Queue& queue, Arena& arena, bool run)
 
 void backward(const Problem& problem, const Gradients& gradients, bool deterministic, const Queue& queue, Arena& arena,
               bool run) {
-  Parameters parameters{};
-  Problem& p = parameters.problem = problem;
+  Parameters parameters = parameters_for(problem);
+  Problem& p = parameters.problem;
   Gradients& g = parameters.gradients = gradients;
   const auto inputs = stage(arena, p.q, p.k, p.v, p.gate, spread_bias(p), p.out, g.out);
   const auto outputs = stage(arena, g.q, g.k, g.v, g.gate);
@@ -141,7 +141,7 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
 
   const cuda::DeviceGuard guard(queue.device);
   for (const Staged& input : inputs) input.copy_in(queue);
-  write_query_terms(p, given, parameters.query_terms, gated, encoder_of(p), queue);
+  write_query_terms(p, given, parameters.query_terms, gated, parameters.encoder, queue);
   prepare_lines(parameters, queue);
   if (parameters.bias_sums != nullptr) cuda::zero(parameters.bias_sums, copies * bias_tiles * kStepScores, queue);
   if (g.q || g.pair_bias) run_sweep(Sweep::kQueries, parameters, queue);

@@ -20,8 +20,7 @@ struct Config : Products<A, Dim> {
   static constexpr int kThreads = kLimits.warps * kWarpSize;
   static constexpr int kBlocks = kLimits.blocks;
   static constexpr bool kOwnsKeys = S == Sweep::kKeys;
-  static constexpr bool kNatural = Products<A, Dim>::kFloat;  // see Encoder
-  static constexpr float kUnit = kNatural ? 1 : kLog2e;       // of a logit
+  static constexpr bool kSplit = A == Arithmetic::kSplit;
   using Owned = typename Products<A, Dim>::template Owned<kLimits.holds>;
 };
 
@@ -79,11 +78,10 @@ class Item {
         copy_tokens(tokens[0], p_.streamed[0], to);
         copy_tokens(tokens[1], p_.streamed[1], to + C::kTileBytes);
         copy_terms(step, to + p_.block.terms_at);
-        if (p_.problem.pair_bias) {
-          bias.advance<!C::kOwnsKeys>(p_.bias, [&](int at, const std::byte* from, bool inside) {
-            copy_chunk(to + p_.block.bias_at + at, from, inside);
-          });
-        }
+        bias.advance<!C::kOwnsKeys, kBiasPasses>(p_.bias, p_.bias.passes,
+                                                 [&](int at, const std::byte* from, bool inside, bool wanted) {
+                                                   copy_chunk(to + p_.block.bias_at + at, from, inside, wanted);
+                                                 });
       }
       commit_copies();
     };
@@ -116,29 +114,38 @@ class Item {
                : Terms{};
   }
 
-  // Less its offsets, and in the unit of the logits. It is left alone if there is none.
+  // The streamed keys' masks, as a function of the score. One load serves four scores.
+  SIDELONG_DEVICE auto streamed_masks(const std::byte* stage, int r) const {
+    return [masks = streamed_terms<float>(stage, r)](int i) {
+      const float2 pair = *reinterpret_cast<const float2*>(masks + cuda::column_of(0, i / 2 * 2));
+      return i % 2 == 0 ? pair.x : pair.y;
+    };
+  }
+
+  // Less its offsets; zeros if there is none.
   SIDELONG_DEVICE void load_bias(Scores& bias, int step, const std::byte* stage) const {
     const Problem& problem = p_.problem;
-    if (!problem.pair_bias) return;
-    read_bias(bias, stage + p_.block.bias_at);
-    float lowest = bias[0];
+    if (!problem.pair_bias) {
 #pragma unroll
-    for (const float each : bias) lowest = fminf(lowest, each);
-    if (lowest < kMaskLikeBias) {  // or none of these lines has an offset
-      const int first = kept_in_register(C::kOwnsKeys ? step * kStepTokens : warp_token);  // or it is hoisted
-      const float* offsets = p_.offsets.bias + kept_in_register(plane) * problem.queries;
-#pragma unroll
-      for (int i = 0; i < kLaneScores; ++i) {
-        const int query = first + (C::kOwnsKeys ? streamed_token_of(lane(), i) : owned_token_of(lane(), i));
-        bias[i] = floor_finite(bias[i] - (query < static_cast<int>(problem.queries) ? offsets[query] : 0));
-      }
+      for (float& each : bias) asm volatile("mov.f32 %0, 0f00000000;" : "=f"(each));  // or it is done for every call
+      return;
     }
+    if (read_bias(bias, stage + p_.block.bias_at) >= kMaskLikeBias) return;
+    const int first = kept_in_register(C::kOwnsKeys ? step * kStepTokens : warp_token);  // or it is hoisted
+    const float* offsets = p_.offsets.bias + kept_in_register(plane) * problem.queries + first;
 #pragma unroll
-    for (float& each : bias) each = __fmul_rn(each, C::kUnit);
+    for (int i = 0; i < kLaneScores; ++i) {
+      const int query = C::kOwnsKeys ? streamed_token_of(lane(), i) : owned_token_of(lane(), i);
+      if (bias[i] < kMaskLikeBias) bias[i] = floor_finite(bias[i] - offsets[query]);  // any other has no offset
+    }
   }
 
  private:
   using T = typename C::T;
+  static constexpr int kTileChunks = kStepTokens * C::kTokenBytes / kChunk;
+  static constexpr bool kAllCopy = kTileChunks >= C::kThreads;
+  static constexpr int kTokenPasses = ceil_div(kTileChunks, C::kThreads);
+  static constexpr int kBiasPasses = kLaneScores * sizeof(float) / kChunk;  // at most
 
   SIDELONG_DEVICE static int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
@@ -158,20 +165,20 @@ class Item {
   }
 
   SIDELONG_DEVICE void copy_tokens(Feed& feed, const Copy& copy, std::byte* to) const {
-    feed.advance<false>(copy, [&](int at, const std::byte* from, bool inside) {
+    feed.advance<false, kTokenPasses>(copy, kTokenPasses, [&](int at, const std::byte* from, bool inside, bool wanted) {
 #pragma unroll
       for (int r = 0; r < C::kRows; ++r, from += copy.row_bytes) {
-        copy_chunk(to + 2 * r * C::kTileBytes + at, from, inside, r == 0 || r < rows);
+        copy_chunk(to + 2 * r * C::kTileBytes + at, from, inside, (kAllCopy || wanted) && (r == 0 || r < rows));
       }
     });
   }
 
   // Tensor cores would truncate. Each thread rounds what it copied, once for all warps.
   SIDELONG_DEVICE void round_tokens(const Feed& feed, std::byte* stage) const {
-    feed.for_each_chunk(p_.streamed[0], [&](int at, int /*line*/) {
-      for_each_row([&](int r) {
+    for_each_row([&](int r) {
+      feed.for_each_chunk<kTokenPasses>(p_.streamed[0], kTokenPasses, [&](int at, int /*line*/, bool wanted) {
 #pragma unroll
-        for (int tensor = 0; tensor < 2; ++tensor) {
+        for (int tensor = 0; tensor < 2 && (kAllCopy || wanted); ++tensor) {
           auto& x = *reinterpret_cast<uint4*>(stage + (2 * r + tensor) * C::kTileBytes + at);
           const uint4 was = x;
           x = {round_to_tf32(was.x), round_to_tf32(was.y), round_to_tf32(was.z), round_to_tf32(was.w)};
@@ -184,7 +191,7 @@ class Item {
   SIDELONG_DEVICE void copy_terms(int step, std::byte* to) const {
     constexpr unsigned kRowChunks = terms_bytes(C::kSweep) / kChunk;
     constexpr unsigned kSteps = kTileTokens / kStepTokens;
-    if (warp() != p_.block.warps - 1) return;
+    if (warp() != C::kThreads / kWarpSize - 1) return;
     const auto tile_of = [&](const auto& terms) { return terms.tile(batch, head, step / kSteps, row); };
     const auto* from = C::kOwnsKeys ? reinterpret_cast<const uint4*>(tile_of(p_.query_terms))
                                     : reinterpret_cast<const uint4*>(tile_of(p_.key_terms));
@@ -196,7 +203,9 @@ class Item {
     }
   }
 
-  SIDELONG_DEVICE void read_bias(Scores& bias, const std::byte* tile) const {
+  // Returns the lowest value.
+  SIDELONG_DEVICE float read_bias(Scores& bias, const std::byte* tile) const {
+    float lowest = 0;
     const int pitch = p_.block.bias_pitch;
     const int owned = warp() * kWarpTokens;
     if (C::kFloat || p_.problem.pair_bias.type == DataType::kFloat32) {
@@ -211,8 +220,10 @@ class Item {
           const float2 pair = reinterpret_cast<const float2*>(tile + own * pitch)[other / 2];
           bias[i] = pair.x, bias[i + 1] = pair.y;
         }
+        lowest = fminf(lowest, fminf(bias[i], bias[i + 1]));
       }
     } else if constexpr (!C::kFloat) {
+      std::conditional_t<C::kArithmetic == Arithmetic::kHalf, __half2, __nv_bfloat162> low{};
 #pragma unroll
       for (int first = 0; first < kStepTokens; first += 16) {
         Fragment words;
@@ -222,24 +233,28 @@ class Item {
         for (int i = 0; i < 4; ++i) {
           bias[first / 2 + 2 * i] = cuda::unpack<T>(words[i]).x;
           bias[first / 2 + 2 * i + 1] = cuda::unpack<T>(words[i]).y;
+          low = __hmin2(low, reinterpret_cast<const decltype(low)&>(words[i]));
         }
       }
+      lowest = static_cast<float>(__hmin(low.x, low.y));
     }
+    return lowest;
   }
 
   const Parameters& p_;
 };
 
-// Of score i, from Item::streamed_terms. One load serves four scores.
-SIDELONG_DEVICE float mask_of(const float* masks, int i) {
-  const float2 pair = *reinterpret_cast<const float2*>(masks + cuda::column_of(0, i / 2 * 2));
-  return i % 2 == 0 ? pair.x : pair.y;
-}
-
-// Every sweep must round a logit alike.
-template <class C>
-SIDELONG_DEVICE float logit(const Parameters& p, float dot, float bias, float mask) {
-  return __fadd_rn(fmaf(dot, p.problem.scale * C::kUnit, bias), mask);
+// Of one row and step: under Arithmetic::kSplit the logits, and otherwise the logits over the scale. See Encoder.
+template <class C, class Mask>
+SIDELONG_DEVICE void find_logits(Scores& x, const Parameters& p, const typename C::Owned& owned, const std::byte* tile,
+                                 const Scores& bias, Mask mask) {
+#pragma unroll
+  for (int i = 0; i < kLaneScores; ++i) x[i] = C::kSplit ? 0 : fmaf(bias[i], p.encoder.inverse_scale, mask(i));
+  C::template add_dot<C::kOwnsKeys>(x, owned, tile);
+  if constexpr (C::kSplit) {
+#pragma unroll
+    for (int i = 0; i < kLaneScores; ++i) x[i] = __fadd_rn(fmaf(x[i], p.problem.scale, bias[i]), mask(i));
+  }
 }
 
 }  // namespace sidelong::pair::sm80

@@ -31,9 +31,21 @@ struct Products {
   static constexpr int kTileBytes = kStepTokens * kPitch;
   static constexpr int kFragments = kTokenBytes / (2 * kChunk);
 
-  // 16 tokens x Dim. In float32, a lane has four adjacent channels of each 16: elements 0, 4, 1, 5 of each eight for
-  // its upper token, and 2, 6, 3, 7 for its lower.
+  // 16 tokens x Dim. In float32 it is transposed: of each 16 channels a lane has two adjacent ones, for the four tokens
+  // that it has as columns.
   using Features = cuda::Features<Dim>;
+
+  // Multiplies each token by the factor that its quad has for it. The whole warp must call it.
+  SIDELONG_DEVICE static void scale(Features& x, float upper, float lower) {
+    float factors[4] = {upper, upper, lower, lower};
+    if constexpr (kFloat) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        factors[i] = __shfl_sync(cuda::kFullWarp, factors[i], cuda::column_of(lane(), i % 2) * kQuad);
+    }
+#pragma unroll
+    for (int i = 0; i < Dim / 2; ++i) x[i] *= factors[kFloat ? i / 4 % 2 * 2 + i % 2 : i % 4];
+  }
 
   // A warp's 16 tokens of a tensor, as a left operand. Those past its ends are zero.
   template <bool Holds>
@@ -76,12 +88,10 @@ struct Products {
     Fragment held_[Holds ? kFragments : 1];
   };
 
-  // scores = owned tile^T. With Swapped, each has the bits that it has when the two trade places.
+  // scores += owned tile^T. With Swapped, each has the bits that it has when the two trade places.
   template <bool Swapped, class Left>
-  SIDELONG_DEVICE static void dot(Scores& scores, const Left& owned, const std::byte* tile) {
+  SIDELONG_DEVICE static void add_dot(Scores& scores, const Left& owned, const std::byte* tile) {
     Scores small = {};
-#pragma unroll
-    for (float& score : scores) score = 0;
     tile += across_first(kPitch);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
@@ -102,17 +112,34 @@ struct Products {
     }
   }
 
+  // Scores as an operand.
+  struct Weights {
+    std::uint32_t words[kFloat ? kLaneScores : kLaneScores / 2];
+  };
+
+  SIDELONG_DEVICE static Weights round(const Scores& x) {
+    Weights weights;
+#pragma unroll
+    for (int i = 0; i < (kFloat ? kLaneScores : kLaneScores / 2); ++i) {
+      if constexpr (kFloat) {
+        weights.words[i] = A == Arithmetic::kTf32 ? round_to_tf32(__float_as_uint(x[i])) : __float_as_uint(x[i]);
+      } else {
+        weights.words[i] = cuda::pack<T>(x[2 * i], x[2 * i + 1]);
+      }
+    }
+    return weights;
+  }
+
   // sums += weights tile
-  SIDELONG_DEVICE static void add_weighted(Features& sums, const Scores& weights, const std::byte* tile) {
+  SIDELONG_DEVICE static void add_weighted(Features& sums, const Weights& weights, const std::byte* tile) {
     if constexpr (kFloat) {
-      add_weighted_floats(sums, weights, tile);
+      add_weighted_floats(sums, weights.words, tile);
     } else {
       tile += down_first(kPitch);
 #pragma unroll
       for (int first = 0; first < kStepTokens; first += 16) {
-        Fragment a;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) a[i] = cuda::pack<T>(weights[first / 2 + 2 * i], weights[first / 2 + 2 * i + 1]);
+        const std::uint32_t* words = weights.words + first / 4;
+        const Fragment a = {words[0], words[1], words[2], words[3]};
 #pragma unroll
         for (int channel = 0; channel < Dim; channel += 16) {
           Fragment b;
@@ -128,39 +155,44 @@ struct Products {
   class FloatTile {
    public:
     SIDELONG_DEVICE FloatTile(const Strided& tensor, int batch, int row, int head, int group_token) {
-      const int channel = lane() % kQuad * 4;
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const int token = group_token + cuda::token_of(cuda::group_thread(), side);
-        data_[side] = tensor.at<float>(batch, row, head, token) + channel;
-        channels_[side] = token < tensor.shape[3] ? static_cast<int>(tensor.shape[4]) - channel : 0;
-      }
+      const int token = group_token + cuda::group_thread() / kWarpSize * kWarpTokens + cuda::column_of(lane(), 0);
+      const int channel = lane() / kQuad * 2;
+      data_ = tensor.at<float>(batch, row, head, token) + channel;
+      stride_ = tensor.stride[3];
+      tokens_ = static_cast<int>(tensor.shape[3]) - token;
+      channels_ = static_cast<int>(tensor.shape[4]) - channel;
     }
 
     SIDELONG_DEVICE void load(Features& x) const {
-#pragma unroll
-      for (int i = 0; i < Dim / 8; ++i) {
-        const int c = i / 2 * 16;
-        const float4 v = c < channels_[i % 2] ? *reinterpret_cast<const float4*>(data_[i % 2] + c) : float4{};
-        float* to = x + c / 2 + i % 2 * 2;
-        to[0] = v.x, to[4] = v.y, to[1] = v.z, to[5] = v.w;
-      }
+      for_each_pair([&](int i, const float2* at, bool inside) {
+        const float2 pair = inside ? *at : float2{};
+        x[i] = pair.x, x[i + 2] = pair.y;
+      });
     }
 
-    SIDELONG_DEVICE void store(const Features& x, float upper_factor, float lower_factor) const {
-#pragma unroll
-      for (int i = 0; i < Dim / 8; ++i) {
-        const int c = i / 2 * 16;
-        const float* from = x + c / 2 + i % 2 * 2;
-        const float by = i % 2 == 0 ? upper_factor : lower_factor;
-        if (c >= channels_[i % 2]) continue;
-        *reinterpret_cast<float4*>(data_[i % 2] + c) = {from[0] * by, from[4] * by, from[1] * by, from[5] * by};
-      }
+    SIDELONG_DEVICE void store(Features& x, float upper_factor, float lower_factor) const {
+      scale(x, upper_factor, lower_factor);
+      for_each_pair([&](int i, float2* at, bool inside) {
+        if (inside) *at = {x[i], x[i + 2]};
+      });
     }
 
    private:
-    float* data_[2];
-    int channels_[2];
+    template <class Visit>
+    SIDELONG_DEVICE void for_each_pair(Visit visit) const {
+#pragma unroll
+      for (int pair = 0; pair < Dim / 4; ++pair) {
+        const int i = pair / 2 * 4 + pair % 2;
+        const int token = cuda::column_of(0, i % 8);
+        const int channel = i / 8 * 16;
+        visit(i, reinterpret_cast<float2*>(data_ + token * stride_ + channel), token < tokens_ && channel < channels_);
+      }
+    }
+
+    float* data_;
+    std::int64_t stride_;
+    int tokens_;
+    int channels_;
   };
 
   using GlobalTile = std::conditional_t<kFloat, FloatTile, cuda::GlobalTile<T, Dim>>;
@@ -185,20 +217,9 @@ struct Products {
     multiply_add<T>(large, a, b0, b1);
   }
 
-  // A lane's two adjacent scores stand for the tokens i and i + 4 of a TF32 product, and one load of two adjacent
-  // channels serves two products.
-  SIDELONG_DEVICE static void add_weighted_floats(Features& sums, const Scores& weights, const std::byte* tile) {
-    constexpr int kParts = kStepTokens / 8;
-    Fragment a[kParts], a_low[kParts];
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        a[part][i] = __float_as_uint(weights[4 * part + i / 2 + i % 2 * 2]);
-        if (A == Arithmetic::kTf32) a[part][i] = round_to_tf32(a[part][i]);
-      }
-      if constexpr (A == Arithmetic::kSplit) split(a[part], a_low[part]);
-    }
+  // As tile^T weights^T, for which every operand is already in the registers that the instruction wants. A lane's two
+  // adjacent scores stand for its tokens i and i + 4, and two adjacent channels for its rows i and i + 8.
+  SIDELONG_DEVICE static void add_weighted_floats(Features& sums, const std::uint32_t* b, const std::byte* tile) {
     tile += lane() % kQuad * 2 * kPitch + lane() / kQuad * sizeof(uint2);
 #pragma unroll
     for (int channel = 0; channel < Dim; channel += 16) {
@@ -206,12 +227,14 @@ struct Products {
       float small[8] = {};
       float* large = A == Arithmetic::kSplit ? apart : sums + channel / 2;
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        const std::byte* at = tile + part * 8 * kPitch + channel * sizeof(T);
+      for (int i = 0; i < kLaneScores; i += 4) {
+        const std::byte* at = tile + 2 * i * kPitch + channel * sizeof(T);
         const uint2 even = *reinterpret_cast<const uint2*>(at);
         const uint2 odd = *reinterpret_cast<const uint2*>(at + kPitch);
-        multiply<false>(large, small, a[part], a_low[part], even.x, odd.x);
-        multiply<false>(large + 4, small + 4, a[part], a_low[part], even.y, odd.y);
+        Fragment a = {even.x, even.y, odd.x, odd.y}, a_low;
+        if constexpr (A == Arithmetic::kSplit) split(a, a_low);
+        multiply<false>(large, small, a, a_low, b[i], b[i + 1]);
+        multiply<false>(large + 4, small + 4, a, a_low, b[i + 2], b[i + 3]);
       }
       if constexpr (A == Arithmetic::kSplit) {
 #pragma unroll

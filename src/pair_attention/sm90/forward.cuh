@@ -12,10 +12,6 @@ namespace sidelong::pair::sm90 {
 // again from its logits. Most tiles never look for a maximum.
 template <class T, int Dim>
 struct RunningSoftmax {
-  // float16 ends at 2^16. bfloat16's limit leaves float32 room for the sum of weights times values.
-  static constexpr float kWeightLimit = std::is_same_v<T, Half> ? 0x1p15F : 0x1p50F;
-  static constexpr float kNoShift = -0x1p100F;  // finite, so that a hidden key's weight is 0 and not NaN
-
   Features<Dim> out = {};
   float shift[2] = {kNoShift, kNoShift};
   float sum[2] = {};  // over this thread's keys only
@@ -53,7 +49,7 @@ struct RunningSoftmax {
     bool raise = first_tile;
     if (!first_tile) {
       exponentiate(weights, added, scores);
-      raise = __any_sync(kFullWarp, fmaxf(added[0], added[1]) > kWeightLimit);
+      raise = __any_sync(kFullWarp, fmaxf(added[0], added[1]) > kWeightLimit<T>);
     }
     if (__builtin_expect(raise, first_tile)) {
       raise_shift(scores);

@@ -17,13 +17,6 @@ namespace sidelong::pair::sm90 {
 using Terms = uint4;
 inline constexpr int kTermsTileBytes = cuda::kTileTokens * sizeof(Terms);
 
-// The scale that the logits use. One nearer zero than this gives the same logits to float32, and dividing
-// by it would overflow.
-inline float logit_scale(float scale) {
-  constexpr float kSmallest = 0x1p-60F;
-  return scale > -kSmallest && scale < kSmallest ? kSmallest : scale;
-}
-
 SIDELONG_DEVICE float3 halve_and_split(float x) {
   const auto leading = [](float y) { return __bfloat162float(__float2bfloat16(y)); };
   x *= 0.5F;
