@@ -10,6 +10,7 @@ from sidelong import _kernels
 from sidelong._arguments import autocast, autocast_type, check_number, check_tensors
 from sidelong._library import call, ops
 from sidelong._pair_attention_autograd import Inputs, attend
+from sidelong._sharding import Part, Split, is_sharded
 
 Empty = Literal["zero", "mean"]
 
@@ -72,11 +73,27 @@ def pair_attention(
     Returns:
         A tensor like `q`, in its memory order, or that and the log-sum-exp. Both are differentiable.
     """
+    if type(q) is not Tensor and is_sharded(q):
+        return _attend_by_shards(q, k, v, pair_bias, key_mask, gate, scale=scale, empty=empty, return_lse=return_lse)
     out, lse = attend(_prepare(q, k, v, pair_bias, key_mask, gate, scale, empty), bool(return_lse))
     if q.dim() > 5:
         out = out.unflatten(0, q.shape[:-4])
         lse = None if lse is None else lse.unflatten(0, q.shape[:-4])
     return out if lse is None else (out, lse)
+
+
+def _attend_by_shards(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, gate: Tensor | None, **options: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    check_tensors("pair_attention", {"k": k, "v": v}, {"pair_bias": bias, "key_mask": mask, "gate": gate})
+    if bias is not None and _is_expanded_over_rows(bias, q):
+        bias = _OneRow.apply(bias)
+    broadcast = [Part("pair_bias", bias, broadcasts=True), Part("key_mask", mask, broadcasts=True)]
+    parts = [Part("q", q), Part("k", k), Part("v", v), *broadcast, Part("gate", gate)]
+    split = Split("pair_attention", parts, whole=["length", "dim"])
+    *tensors, gate = split.local_tensors()
+    result = pair_attention(*tensors, gate=gate, **options)
+    return split.join(result) if isinstance(result, Tensor) else (split.join(result[0]), split.join(result[1]))
 
 
 def _choose_kernel(

@@ -9,7 +9,8 @@ from torch import Tensor
 from sidelong import _kernels
 from sidelong._arguments import check_number, check_tensors
 from sidelong._library import call, ops
-from sidelong._residual_autograd import MAX_TERMS, add, normalize
+from sidelong._residual_autograd import MAX_TERMS, add, describe, normalize
+from sidelong._sharding import Part, Split, is_sharded
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -29,7 +30,13 @@ def residual_add(
     """
     if out is not None:
         check_tensors("residual_add", {}, {"out": out})
-    return add(*_prepare("residual_add", terms, scales), _kernels.forced, out)
+    terms, scales = _prepare("residual_add", terms, scales)
+    if type(terms[0]) is not Tensor and is_sharded(terms[0]):
+        split = Split("residual_add", _as_parts(terms), whole=[])
+        terms = split.local_tensors()
+        total = None if out is None else torch.empty_like(describe(terms)[0], dtype=out.dtype)
+        return split.fill(out, split.join(add(terms, scales, _kernels.forced, total)))
+    return add(terms, scales, _kernels.forced, out)
 
 
 def residual_norm(
@@ -60,7 +67,19 @@ def residual_norm(
     check_number("residual_norm", "eps", eps)
     if dtype is not None and dtype not in _FLOATS:
         raise ValueError(f"residual_norm: dtype must be float16, bfloat16 or float32, got {dtype}")
-    return normalize(*_prepare("residual_norm", terms, scales), _kernels.forced, weight, bias, eps, bool(rms), dtype)
+    terms, scales = _prepare("residual_norm", terms, scales)
+    if type(terms[0]) is not Tensor and is_sharded(terms[0]):
+        parts = [*_as_parts(terms), Part("weight", weight, broadcasts=True), Part("bias", bias, broadcasts=True)]
+        split = Split("residual_norm", parts, whole=["hidden"])
+        *terms, weight, bias = split.local_tensors()
+        normed, total = normalize(terms, scales, _kernels.forced, weight, bias, eps, bool(rms), dtype)
+        return split.join(normed), split.join(total)
+    return normalize(terms, scales, _kernels.forced, weight, bias, eps, bool(rms), dtype)
+
+
+def _as_parts(terms: list[Tensor]) -> list[Part]:
+    rank = describe(terms)[0].dim()
+    return [Part(f"terms[{i}]", term, broadcasts=term.dim() < rank) for i, term in enumerate(terms)]
 
 
 def _choose_kernel(terms: Sequence[Tensor], scales: Sequence[float] | None = None, **_: Any) -> str:

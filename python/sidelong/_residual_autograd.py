@@ -25,7 +25,7 @@ def add(terms: list[Tensor], scales: list[float], kernel: str, out: Tensor | Non
             torch.autograd.graph.increment_version(out)
         return total
     if out is not None:
-        check_like("residual_add", "out", out, _describe(terms)[0].shape, out.dtype, terms[0].device)
+        check_like("residual_add", "out", out, describe(terms)[0].shape, out.dtype, terms[0].device)
     dtype = None if out is None else out.dtype
     total = (ops._residual if traced else _Eager.apply)(*_pad(terms), None, None, scales, kernel, 0.0, False, dtype)[0]
     return total if out is None else out.copy_(total)
@@ -51,7 +51,7 @@ def _pad(terms: list[Tensor]) -> list[Tensor | None]:
     return [*terms, *[None] * (MAX_TERMS - len(terms))]
 
 
-def _describe(terms: Sequence[Tensor]) -> tuple[Tensor, torch.dtype, torch.dtype]:
+def describe(terms: Sequence[Tensor]) -> tuple[Tensor, torch.dtype, torch.dtype]:
     """A full term, and the widest and the narrowest type among the full terms."""
     full = terms[0]
     widest = narrowest = full.dtype
@@ -65,7 +65,7 @@ def _describe(terms: Sequence[Tensor]) -> tuple[Tensor, torch.dtype, torch.dtype
 
 
 def _new_total(terms: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
-    full, widest, _ = _describe(terms)
+    full, widest, _ = describe(terms)
     return torch.empty_like(full, dtype=dtype or widest, memory_format=torch.contiguous_format)
 
 
@@ -90,7 +90,7 @@ def _allocate_outputs(given: _Call) -> tuple[Tensor, Tensor, Tensor]:
         total = _new_total(given.terms, given.dtype)
         return total, total.new_empty(0), total.new_empty(0)
     total = _new_total(given.terms)
-    normed = torch.empty_like(total, dtype=given.dtype or _describe(given.terms)[2])
+    normed = torch.empty_like(total, dtype=given.dtype or describe(given.terms)[2])
     return total, normed, total.new_empty((*total.shape[:-1], 2), dtype=torch.float32)
 
 

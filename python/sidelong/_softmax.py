@@ -8,6 +8,7 @@ from torch import Tensor
 from sidelong import _kernels
 from sidelong._arguments import check_number, check_tensors
 from sidelong._library import call, ops
+from sidelong._sharding import Part, Split, is_sharded
 from sidelong._softmax_autograd import Options, apply_softmax
 
 Window = tuple[int | None, int | None]
@@ -42,7 +43,20 @@ def softmax(
         out: Where to write the result. It may be `x`, except under `softcap` when `x` needs a gradient.
     """
     check_tensors("softmax", {"x": x}, {"mask": mask, "sinks": sinks, "out": out})
-    return apply_softmax(x, mask, sinks, False, make_options(scale, causal, window, softcap, align), out)
+    options = make_options(scale, causal, window, softcap, align)
+    if type(x) is not Tensor and is_sharded(x):
+        return _softmax_by_shards(x, mask, sinks, options, out)
+    return apply_softmax(x, mask, sinks, False, options, out)
+
+
+def _softmax_by_shards(
+    x: Tensor, mask: Tensor | None, sinks: Tensor | None, options: Options, out: Tensor | None
+) -> Tensor:
+    has_diagonal = options.causal or options.left is not None or options.right is not None
+    parts = [Part("x", x), Part("mask", mask, broadcasts=True), Part("sinks", sinks, broadcasts=True, lacks=2)]
+    split = Split("softmax", parts, whole=["queries", "keys"] if has_diagonal else ["keys"])
+    x, mask, sinks = split.local_tensors()
+    return split.fill(out, split.join(apply_softmax(x, mask, sinks, False, options)))
 
 
 def _choose_kernel(
