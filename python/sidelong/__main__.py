@@ -9,7 +9,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     missing = [name for name in ("matplotlib", "numpy", "rich") if find_spec(name) is None]
     if missing:
         raise SystemExit(f"The sidelong command needs {', '.join(missing)}: pip install 'sidelong[cli]'")
-    from sidelong._cli import demo, info
+    from sidelong._cli import demo, draw, info
     from sidelong._cli.bench import edges, models, pair_attention, residual, softmax
 
     parser = argparse.ArgumentParser("sidelong", description="Fused attention kernels for Hopper GPUs and CPUs.")
@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     residual.configure(operations.add_parser("residual", help="the residual epilogue"))
     edges.configure(operations.add_parser("edges", help="attention over edges"))
     models.configure(operations.add_parser("models", help="a block of each installed protein model, before and after"))
+    draw.configure(commands.add_parser("draw", help="redraw a page's tables and plots from benchmarks' JSON files"))
     options = parser.parse_args(arguments)
     try:
         options.run(options)

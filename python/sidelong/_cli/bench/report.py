@@ -89,6 +89,10 @@ class StreamingReport(Report):
         return f"{1 / result['over_floor']:.0%}"
 
     def cells_of_both(self, case: Result, passes: Result) -> list[str]:
-        backward = passes["both"]["ms"] - passes["forward"]["ms"]
-        floor = case["floor_ms"]["both"] - case["floor_ms"]["forward"]
-        return [self.time(passes["both"]), f"{floor / backward:.0%}" if backward > 0 else ""]
+        return [self.time(passes["both"]), backward_rate(case, passes)]
+
+
+def backward_rate(case: Result, passes: Result) -> str:
+    backward = passes["both"]["ms"] - passes["forward"]["ms"]
+    floor = case["floor_ms"]["both"] - case["floor_ms"]["forward"]
+    return f"{floor / backward:.0%}" if backward > 0 else ""

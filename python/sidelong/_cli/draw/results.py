@@ -1,0 +1,79 @@
+"""Reads benchmarks' JSON files, of any operation."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sidelong._cli.bench.contest import Result
+from sidelong._cli.bench.report import FORMAT
+
+TITLES = {
+    "compile": "`torch.compile`",
+    "cuequivariance": "cuEquivariance",
+    "deepspeed": "DeepSpeed",
+    "eager": "Eager",
+    "flex": "FlexAttention",
+    "liger": "Liger",
+    "pyg": "PyG",
+    "quack": "QuACK",
+    "sdpa": "SDPA",
+}
+
+
+class PageError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Results:
+    files: list[Result]
+    cases: list[Result]
+    contenders: list[str]  # sidelong first
+
+
+def title_of(contender: str) -> str:
+    return TITLES.get(contender, contender)
+
+
+def result_of(case: Result, contender: str, which: str) -> Result:
+    """Empty if the contender was not in the run, could not run, or failed the check."""
+    result: Result = case["contenders"].get(contender, {}).get(which, {})
+    return {} if "skipped" in result else result
+
+
+def ms_of(result: Result) -> float:
+    """Some cases have only the eager call's time. NaN if there is none."""
+    return float(result["ms"] if "ms" in result else result.get("call_ms", math.nan))
+
+
+def load(paths: Sequence[Path], shapes: list[str] | None, peers: list[str] | None) -> Results:
+    """By default, every shape, and every peer that has a result."""
+    files = [_read(path) for path in paths]
+    cases = [case for file in files for case in file["cases"]]
+    if shapes is not None:
+        _check_names("--shapes", shapes, [case["name"] for case in cases])
+        cases = [case for name in shapes for case in cases if case["name"] == name]
+    entered = list(dict.fromkeys(name for case in cases for name in case["contenders"] if name != "sidelong"))
+    if peers is None:
+        peers = [name for name in entered if any(result_of(case, name, "forward") for case in cases)]
+    _check_names("--peers", peers, entered)
+    return Results(files, cases, ["sidelong", *peers])
+
+
+def _read(path: Path) -> Result:
+    try:
+        file = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise PageError(f"{path} must be JSON, got: {error}") from None
+    found = file.get("format") if isinstance(file, dict) else None
+    if found not in range(1, FORMAT + 1) or not file.get("cases"):
+        raise PageError(f"{path} must be from `sidelong bench --json`, in a format up to {FORMAT}, got format {found}")
+    return file
+
+
+def _check_names(flag: str, wanted: list[str], present: list[str]) -> None:
+    for name in wanted:
+        if name not in present:
+            raise PageError(f"{flag} must be among {', '.join(present)}, got {name}")
