@@ -23,11 +23,13 @@ fresh_environment() {
   export VIRTUAL_ENV=$PWD/environment PATH=$PWD/environment/bin:$PATH
 }
 
+wheel_in() { echo "$(echo "$1"/sidelong-*.whl)[cli]"; }
+
 # pip does the installing, once uv has linked in the large dependency.
 install_wheel() {
   fresh_environment
   uv pip install --quiet torch
-  pip install --quiet "$(echo "$1"/sidelong-*.whl)[cli]"
+  pip install --quiet "$(wheel_in "$1")"
 }
 
 demo() {
@@ -58,8 +60,7 @@ step_cpu-torch() {
   fi
   local python=${CPU_TORCH_PYTHON:-python}
   "$python" -c 'import torch; assert torch.version.cuda is None, "this PyTorch was built with CUDA"'
-  uv pip install --quiet --python "$python" --target site --no-deps "$dist"/sidelong-*.whl
-  uv pip install --quiet --python "$python" --target site matplotlib numpy rich
+  uv pip install --quiet --python "$python" --target site --excludes <(echo torch) "$(wheel_in "$dist")"
   sidelong() { PYTHONPATH=site "$python" -m sidelong "$@"; }
   demo
 }
