@@ -33,7 +33,7 @@ void run_on_threads(int count, const std::function<void(int)>& body) {
 }  // namespace
 
 int main() {
-  std::mt19937 engine(0);
+  std::mt19937 engine(std::random_device{}());
   std::normal_distribution<float> normal;
   std::vector<float> q(kLength * kHeads * kLength * kDim), k(q.size()), v(q.size()), out(q.size());
   for (auto* values : {&q, &k, &v}) std::ranges::generate(*values, [&] { return normal(engine); });

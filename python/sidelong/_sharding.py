@@ -34,7 +34,7 @@ class Split:
 
     def __init__(self, operation: str, parts: Sequence[Part], whole: Sequence[str]) -> None:
         """`whole` names the last axes, which every rank needs all of."""
-        from torch.distributed.tensor import Shard
+        from torch.distributed.tensor.placement_types import _StridedShard
 
         self.operation, self.parts = operation, parts
         leaders = [part for part in parts if not part.broadcasts and part.tensor is not None]
@@ -51,7 +51,8 @@ class Split:
             for i, placement in enumerate(tensor.placements):
                 if placement.is_replicate() or placement.is_partial():
                     continue
-                if type(placement) is not Shard or placement.dim - tensor.dim() >= -len(whole):
+                in_one_piece = placement.is_shard() and not isinstance(placement, _StridedShard)
+                if not in_one_piece or placement.dim - tensor.dim() >= -len(whole):
                     axes = f" along axes other than {' and '.join(whole)}" if whole else ""
                     raise ValueError(
                         f"{operation}: {name} must be split by Shard{axes}, got {placement!r} of {list(tensor.shape)}"

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.profiler import ProfilerActivity, profile
 
 import sidelong
@@ -222,3 +223,15 @@ def test_every_rank_refuses(mesh, call, message):
 
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         call(split_along)
+
+
+def test_interleaved_shards_are_refused(mesh):
+    x = DTensor.from_local(torch.zeros(4, 4), mesh, [_StridedShard(0, split_factor=2)], shape=(8, 4), stride=(4, 1))
+    with pytest.raises(ValueError, match="x must be split by Shard"):
+        sidelong.softmax(x)
+
+
+def test_a_dtensor_among_plain_tensors_is_refused(mesh):
+    x = torch.zeros(4, 4)
+    with pytest.raises((RuntimeError, NotImplementedError), match=r"DTensor|sharding strategy"):
+        sidelong.softmax(x, mask=distribute_tensor(x, mesh, [Shard(0)]))
