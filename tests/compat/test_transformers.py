@@ -114,12 +114,12 @@ def test_dropout_drops_what_eager_drops(each_device, name, rate):
     assert (dropped["loss"] - loss_and_gradients(ours.eval(), batch)["loss"]).abs() > 1e-3
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
-def test_output_attentions(each_device, name):
-    batch = make_batch(each_device.device)
+@pytest.mark.parametrize(("name", "by_config"), [("gpt2", False), ("llama", False), ("t5", False), ("t5", True)])
+def test_output_attentions(each_device, name, by_config):
+    batch = make_batch(each_device.device) | ({} if by_config else {"output_attentions": True})
     ours, eager = (
-        (model.encoder if name == "t5" else model)(**batch, output_attentions=True).attentions
-        for model in make_models(name, each_device.device)
+        (model.encoder if name == "t5" else model)(**batch).attentions
+        for model in make_models(name, each_device.device, output_attentions=by_config)
     )
     real = batch["attention_mask"][:, None, :, None]
     assert len(ours) == LAYERS

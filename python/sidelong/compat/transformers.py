@@ -87,7 +87,9 @@ def _attend(
     dtype = autocast_type(query) or query.dtype
     dropout = dropout if module.training else 0.0
 
-    plain = not (causal or dropout or others.get("output_attentions")) and softcap is None and s_aux is None
+    config = getattr(module, "config", None)
+    wants_weights = others.get("output_attentions") or getattr(config, "output_attentions", False)
+    plain = not (causal or dropout or wants_weights) and softcap is None and s_aux is None
     if plain and position_bias is not None and _fits_pair_attention(query, key, value, position_bias, attention_mask):
         _count("pair_attention")
         key_mask = None if attention_mask is None else attention_mask[:, :, :1]
