@@ -70,6 +70,16 @@ def test_an_eager_call_that_was_timed_apart_goes_in_brackets(page):
     assert "| sidelong | 0.055 (1.00) | 33.4 | 9 |" in draw(page, "detail 'a gpu.json'")
 
 
+def test_an_operation_with_no_floor_and_peers_of_its_own(page):
+    results = json.loads((page.parent / PAIR).read_text())
+    case = results["cases"][0]
+    del case["floor_ms"]
+    case["contenders"]["another"] = case["contenders"].pop("sdpa") | {"both": {"skipped": "out of memory"}}
+    (page.parent / "other.json").write_text(json.dumps(results))
+    assert draw(page, "detail other.json")[2:] == ["| sidelong | 13.8 | 33.4 | 9 |", "| another | 16.5 | ~ | ~ |"]
+    assert draw(page, "times other.json")[2:] == ["| `triangle-64` | 13.8 / 33.4 | 16.5 / ~ |"]
+
+
 def test_plot_shows_ratios(page):
     figure = make_figure(load([page.parent / PAIR], None, ["sdpa", "trifast"]))
     forward, both = ({line.get_label(): line.get_xdata()[0] for line in panel.lines} for panel in figure.axes)

@@ -10,6 +10,7 @@ from sidelong._cli.bench.contest import Result
 from sidelong._cli.bench.report import FORMAT
 
 TITLES = {
+    "before": "Before",
     "compile": "`torch.compile`",
     "cuequivariance": "cuEquivariance",
     "deepspeed": "DeepSpeed",

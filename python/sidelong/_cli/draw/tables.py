@@ -28,7 +28,8 @@ def detail(results: Results) -> str:
     """A row for the floor and for each contender, with the last shape's peak memory."""
     columns = [(case, which) for case in results.cases for which in PASSES]
     last = results.cases[-1]
-    rows = [["Floor", *(_ms(case["floor_ms"][which]) if "floor_ms" in case else "" for case, which in columns), ""]]
+    floors = [_ms(case["floor_ms"][which]) if "floor_ms" in case else "" for case, which in columns]
+    rows = [["Floor", *floors, ""]] if any(floors) else []
     for name in results.contenders:
         rows.append([title_of(name), *(_with_call(case, name, which) for case, which in columns), _peak(last, name)])
     return _table(["", *(f"`{case['name']}` {which}" for case, which in columns), f"`{last['name']}` peak MB"], rows)
