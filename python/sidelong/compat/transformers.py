@@ -58,7 +58,7 @@ def _inspect_model(module_name: str) -> bool:
             f"attn_implementation='sidelong': the model must call Transformers' attention interface, got {layers[0]}, "
             "which computes attention itself"
         )
-    models = [each for each in classes if issubclass(each, PreTrainedModel)]
+    models: list[Any] = [each for each in classes if issubclass(each, PreTrainedModel)]
     return bool(models) and all(model._supports_sdpa for model in models)
 
 
