@@ -121,8 +121,18 @@ def test_errors():
 @pytest.mark.gpu("sm80")
 @pytest.mark.parametrize("masking", [None, "mask", "kv_lengths"])
 @pytest.mark.parametrize("length", [128, 301])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3), (torch.float32, 1e-4)])
-def test_agrees_with_the_installed_package(dtype, tolerance, length, masking, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "tf32", "tolerance"),
+    [
+        (torch.bfloat16, False, 2e-2),
+        (torch.float16, False, 3e-3),
+        (torch.float32, True, 3e-3),
+        (torch.float32, False, 1e-4),
+    ],
+)
+def test_agrees_with_the_installed_package(dtype, tf32, tolerance, length, masking, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", tf32)
+    wanted = [] if dtype == torch.float32 and not tf32 else None  # it has no backward pass in true float32
     theirs = pytest.importorskip("cuequivariance_torch").triangle_attention
     monkeypatch.setattr(
         import_module("cuequivariance_ops_torch.triangle_attention"),
@@ -143,9 +153,13 @@ def test_agrees_with_the_installed_package(dtype, tolerance, length, masking, mo
 
     def results(function):
         aux = dict(zip(("aux's out", "lse", "max"), function(**inputs, return_aux=True), strict=True))
-        return differentiate(function, inputs, grads) | aux
+        return differentiate(function, inputs, grads, wanted) | aux
 
     ours, other = results(triangle_attention), results(theirs)
+    if masking == "mask":  # its mean counts the zeros that pad the keys to whole tiles
+        for name in ("out", "aux's out"):
+            other[name] = other[name].detach().clone()
+            other[name][empty] *= -(-length // 64) * 64 / length
     lines, agree = [], True
     for name, x in ours.items():
         y = other[name]

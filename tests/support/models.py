@@ -1,6 +1,6 @@
 """Runs a protein model's own layer with and without sidelong, and compares the two."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 
 import torch
@@ -56,6 +56,24 @@ def evaluate(module, run, inputs, kept, dtype=torch.float32, train=True):
     return results, calls.counts
 
 
+@contextmanager
+def relus_as_in_first_run(module):
+    """Among millions of inputs, rounding takes a few across zero, and each then moves every gradient by about 1e-4."""
+    passed = defaultdict(list)
+    calls = Counter()
+
+    def replay(layer, inputs, output):
+        if calls[layer] == len(passed[layer]):
+            passed[layer].append(inputs[0] > 0)
+        calls[layer] += 1
+        return inputs[0] * passed[layer][calls[layer] - 1]
+
+    hooks = [layer.register_forward_hook(replay) for layer in module.modules() if isinstance(layer, torch.nn.ReLU)]
+    yield calls.clear
+    for hook in hooks:
+        hook.remove()
+
+
 def assert_matches(ours, exact, rounded=None):
     """Within 2e-5 of the model's float32 results. Under autocast, within twice the model's own error, `rounded`."""
     assert ours.keys() == exact.keys()
@@ -76,10 +94,13 @@ def assert_matches(ours, exact, rounded=None):
 
 def check_layer(model, module, run, inputs, kept, attentions, dtype=torch.float32, train=True, patched_run=None):
     """`attentions` is how many calls must reach sidelong, in each direction. None may be left to PyTorch."""
-    exact, calls = evaluate(module, run, inputs, kept, train=train)
-    assert calls.keys() == {"pytorch"}
-    rounded = None if dtype == torch.float32 else evaluate(module, run, inputs, kept, dtype, train)[0]
-    with installed(model):
-        ours, calls = evaluate(module, patched_run or run, inputs, kept, dtype, train)
+    # In 16 bits, such crossings are part of the model's own error.
+    with relus_as_in_first_run(module if dtype == torch.float32 else torch.nn.Module()) as next_run:
+        exact, calls = evaluate(module, run, inputs, kept, train=train)
+        assert calls.keys() == {"pytorch"}
+        rounded = None if dtype == torch.float32 else evaluate(module, run, inputs, kept, dtype, train)[0]
+        next_run()
+        with installed(model):
+            ours, calls = evaluate(module, patched_run or run, inputs, kept, dtype, train)
     assert calls == Counter(forward=attentions, backward=attentions * train)
     assert_matches(ours, exact, rounded)
