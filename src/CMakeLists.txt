@@ -1,7 +1,8 @@
 file(GLOB common_sources CONFIGURE_DEPENDS */*.cpp)
 file(GLOB cpu_sources CONFIGURE_DEPENDS */cpu/*.cpp) # compiled once for each level
-file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu */cuda/*.cu) # for every GPU
-file(GLOB ampere_sources CONFIGURE_DEPENDS */sm80/*.cu)
+file(GLOB cluster_sources CONFIGURE_DEPENDS softmax/cuda/*.cu residual/cuda/*.cu) # these differ on Hopper
+file(GLOB ampere_sources CONFIGURE_DEPENDS cuda/*.cu */cuda/*.cu */sm80/*.cu)
+list(REMOVE_ITEM ampere_sources ${cluster_sources})
 file(GLOB hopper_sources CONFIGURE_DEPENDS cuda/hopper/*.cu */sm90/*.cu)
 
 # What the library's own sources, and its tests, compile with.
@@ -56,7 +57,7 @@ if(SIDELONG_WITH_CUDA)
   set_target_properties(sidelong_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(sidelong_sm90 PRIVATE sidelong_internal)
   target_include_directories(sidelong_sm90 SYSTEM PRIVATE ${CUTLASS_PACKAGE}/source/include)
-  target_sources(sidelong PRIVATE ${cuda_sources} $<TARGET_OBJECTS:sidelong_sm80> $<TARGET_OBJECTS:sidelong_sm90>)
+  target_sources(sidelong PRIVATE ${cluster_sources} $<TARGET_OBJECTS:sidelong_sm80> $<TARGET_OBJECTS:sidelong_sm90>)
   target_compile_options(sidelong_internal INTERFACE
                          "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
   # Linked statically, so that the library loads on a machine with no driver.

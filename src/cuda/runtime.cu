@@ -72,6 +72,9 @@ std::int64_t resident_blocks(const void* kernel, const Grid& grid, const Queue& 
 void launch(const void* kernel, const Grid& grid, const Queue& queue, void** arguments) {
   constexpr int kDefaultSharedBytes = 47 * 1024;  // a kernel's own arrays count towards the limit of 48
   if (grid.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, queue.device);
+  if (grid.clustered && grid.blocks_y > kMaxClusterBlocks) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  }
   check(cudaLaunchKernelExC(&Launch(grid, queue).config(), kernel, arguments));
 }
 

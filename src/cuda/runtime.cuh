@@ -26,6 +26,9 @@ class DeviceGuard {
   int previous_ = 0;
 };
 
+inline constexpr int kMaxClusterBlocks = 8;  // the most that every GPU with clusters allows
+inline constexpr int kMaxHopperClusterBlocks = 16;
+
 struct Grid {
   std::int64_t blocks;
   int threads;

@@ -12,7 +12,6 @@ namespace sidelong::cuda {
 
 // Two such blocks fit on a multiprocessor at 64 registers a thread, so one can load while the other reduces.
 inline constexpr int kMaxTeamThreads = 512;
-inline constexpr int kMaxClusterBlocks = 8;  // the most that every GPU with clusters allows
 
 // Teams of at least `threads` threads, or as many as fit in `most_blocks` blocks, for `rows` rows.
 inline Grid team_grid(std::int64_t rows, int threads, int most_blocks, int block_threads = kMaxTeamThreads) {
@@ -34,7 +33,7 @@ template <class Value>
 struct ClusterExchange {
   // Two of each, used in turn: no block can be more than one exchange ahead of another.
   std::uint64_t barriers[2];
-  alignas(Value) std::byte received[2][kMaxClusterBlocks * sizeof(Value)];
+  alignas(Value) std::byte received[2][kMaxHopperClusterBlocks * sizeof(Value)];
 
 #if __CUDA_ARCH__ >= 900
   SIDELONG_DEVICE void start() {

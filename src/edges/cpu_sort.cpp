@@ -27,11 +27,12 @@ void list_tasks(Side& side, const int* starts) {
     side.piece_count = side.hubs[side.hub_count++].end;
   }
   for (int first = 0; first < side.points; first += kWindow) {
-    Task* window = side.tasks + side.piece_count + first;
+    const auto listed = [&](int i) { return is_hub(task_of(first + i)) ? Task{kNone, 0, 0} : task_of(first + i); };
     const int count = std::min(kWindow, side.points - first);
-    for (int i = 0; i < count; ++i) window[i] = is_hub(task_of(first + i)) ? Task{kNone, 0, 0} : task_of(first + i);
-    std::stable_sort(window, window + count,
-                     [](const Task& a, const Task& b) { return a.end - a.first > b.end - b.first; });
+    std::array<int, kWindow> keys{};
+    for (int i = 0; i < count; ++i) keys[i] = key_in_window(listed(i), i);
+    std::sort(keys.begin(), keys.begin() + count);
+    for (int i = 0; i < count; ++i) side.tasks[std::int64_t{side.piece_count} + first + i] = listed(keys[i] % kWindow);
   }
 }
 

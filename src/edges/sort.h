@@ -55,6 +55,11 @@ struct Sort {
 
 SIDELONG_HOST_DEVICE bool is_hub(const Task& point) { return point.end - point.first > kPiece; }
 
+// Ascending keys put a window's tasks in order of falling length, and equal ones in order of position.
+SIDELONG_HOST_DEVICE int key_in_window(const Task& task, int position) {
+  return (kPiece - (task.end - task.first)) * kWindow + position;
+}
+
 // Lists a hub and its pieces, after those of the hubs before it.
 SIDELONG_HOST_DEVICE void split_hub(const Side& side, const Task& point, int hubs_before, int pieces_before) {
   int piece = pieces_before;

@@ -126,7 +126,7 @@ def test_errors():
     [
         (torch.bfloat16, False, 2e-2),
         (torch.float16, False, 3e-3),
-        (torch.float32, True, 3e-3),
+        (torch.float32, True, 2e-2),  # its own results are then up to 1.5% from float64's
         (torch.float32, False, 1e-4),
     ],
 )

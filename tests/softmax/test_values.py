@@ -8,7 +8,7 @@ from support import differentiate, relay
 from support.softmax import check, compare
 
 
-@pytest.mark.parametrize("keys", [1, 3, 17, 128, 1023, 4097, 16385, 131073, 2**20 + 5])
+@pytest.mark.parametrize("keys", [1, 3, 17, 128, 1023, 4097, 16385, 70_001, 131073, 2**20 + 5])
 def test_lengths(any_backend, keys):
     x = any_backend.randn(1, 7 if keys < 2**20 else 2, keys)
     check({"x": x})

@@ -45,19 +45,16 @@ class Worker {
   // Returns the tensor's own memory if it is laid out so, and otherwise a copy in `buffer`.
   const float* read(const Field& from, std::int64_t row, float* buffer) const {
     if (from.type == DataType::kFloat32 && is_dense(from)) return static_cast<float*>(from.data) + from.offset(row);
-    for_each_element(from, row, [buffer](auto element, int i) { buffer[i] = cpu::widen(element); });
-    return buffer;
+    return convert(from, row, buffer);
   }
 
   const float* gather(const Gather& from, const Link& link, float* buffer) const {
     if (!from.edges) return from.points ? read(from.points, link.other, buffer) : buffer;
     if (!from.points) return read(from.edges, link.edge, buffer);
-    const float* point = read(from.points, link.other, buffer);
-    for_each_element(from.edges, link.edge, [=](auto element, int i) { buffer[i] = point[i] + cpu::widen(element); });
-    return buffer;
+    return convert_and_add(from.edges, link.edge, read(from.points, link.other, buffer), buffer);
   }
 
-  void write(const Field& to, std::int64_t row, const float* values) const {
+  [[gnu::noinline]] void write(const Field& to, std::int64_t row, const float* values) const {
     for_each_element(to, row, [values](auto& element, int i) { cpu::narrow(values[i], element); });
   }
 
@@ -66,7 +63,7 @@ class Worker {
     prefetch(from.edges, link.edge);
   }
 
-  void read_scalars(const Field& from, std::int64_t row, float* to) const {
+  [[gnu::noinline]] void read_scalars(const Field& from, std::int64_t row, float* to) const {
     if (from.type == DataType::kBool) {
       const auto* flags = static_cast<const std::uint8_t*>(from.data) + from.offset(row);
       for (int head = 0; head < heads; ++head) to[head] = flags[head * from.head_stride] != 0 ? 1 : 0;
@@ -78,7 +75,7 @@ class Worker {
   }
 
   // Skips a tensor that is absent.
-  void write_scalars(const Field& to, std::int64_t row, const float* values) const {
+  [[gnu::noinline]] void write_scalars(const Field& to, std::int64_t row, const float* values) const {
     if (!to) return;
     cpu::with_elements(to, to.offset(row), [&](auto* data) {
       for (int head = 0; head < heads; ++head) cpu::narrow(values[head], data[head * to.head_stride]);
@@ -106,6 +103,17 @@ class Worker {
 
  private:
   float* take(int count) { return (free_ += count) - count; }
+
+  // What switches on the type is not inlined: that would triple the time to compile.
+  [[gnu::noinline]] const float* convert(const Field& from, std::int64_t row, float* to) const {
+    for_each_element(from, row, [to](auto element, int i) { to[i] = cpu::widen(element); });
+    return to;
+  }
+
+  [[gnu::noinline]] const float* convert_and_add(const Field& from, std::int64_t row, const float* x, float* to) const {
+    for_each_element(from, row, [x, to](auto element, int i) { to[i] = x[i] + cpu::widen(element); });
+    return to;
+  }
 
   bool is_dense(const Field& tensor) const {
     return dim == pitch && tensor.channel_stride == 1 && (tensor.head_stride == dim || heads == 1);

@@ -264,9 +264,9 @@ void launch_walk(const Step& step, const Walk& walk, Form form, std::int64_t tas
   });
 }
 
-void launch(const Dot& step, const cuda::Queue& queue);
-void launch(const Sums& step, const cuda::Queue& queue);
-void launch(const Attend& step, const cuda::Queue& queue);
-void launch(const AttendBackward& step, const cuda::Queue& queue);
+void launch(const Dot& p, const cuda::Queue& queue);
+void launch(const Sums& all, const cuda::Queue& queue);
+void launch(const Attend& p, const cuda::Queue& queue);
+void launch(const AttendBackward& g, const cuda::Queue& queue);
 
 }  // namespace sidelong::edges

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kWindow)
     split_hub(side, task, static_cast<int>(s.counts[point] >> 32), static_cast<int>(s.counts[point]));
     task = {kNone, 0, 0};
   }
-  const int key = (kPiece - (task.end - task.first)) * kWindow + static_cast<int>(threadIdx.x);
+  const int key = key_in_window(task, point - window);
   keys[threadIdx.x] = key;
   __syncthreads();
   int place = 0;

@@ -11,7 +11,7 @@ using cuda::ampere::kChunk;
 
 template <class T>
 SIDELONG_DEVICE T kept_in_register(T x) {
-  if constexpr (sizeof(T) == 8) {
+  if constexpr (sizeof(T) == 8) {  // NOLINT(bugprone-branch-clone): the constraints differ
     asm volatile("" : "+l"(x));
   } else {
     asm volatile("" : "+r"(x));

@@ -123,7 +123,6 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, 2) void narrow_norm_kernel(c
   });
 
   ThreadMoments moments;
-  const Row total = Row::of(p.total, row);
   for_each_team_slot(hidden, [&](int s, int column) {
     Values x;
 #pragma unroll
@@ -136,15 +135,16 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, 2) void narrow_norm_kernel(c
       slot.for_each(term.tensor.type, [&](int i, float value) { x[i] = fmaf(term.scale, value, x[i]); });
     }
     cuda::round_to_words<T>(kept[s].words, x);
-    total.store(kept[s], column);
     kept[s].get(x);
     moments.add(p, x, kSlot, s == 0);
     kept[s].forget_conversions();
   });
   const Standardizer standardize = moments.finish(p);
 
+  const Row total = Row::of(p.total, row);
   const Row normed = Row::of(p.normed, row);
   for_each_team_slot(hidden, [&](int s, int column) {
+    total.store(kept[s], column);
     Values x;
     kept[s].get(x);
     write_normed<Access::kAligned>(p, standardize, x, column, normed);

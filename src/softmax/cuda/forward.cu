@@ -1,4 +1,5 @@
 // The forward pass: one kernel, with the kind of mask as a policy. Keys outside the band are never read.
+#include "softmax/cuda/masks.cuh"
 #include "softmax/cuda/row.cuh"
 
 namespace sidelong::masked {
@@ -7,30 +8,6 @@ namespace {
 // A row with no edges, which eight threads cover with this many slots each, has a short form of the Direct kernel.
 // Its threads have few bytes in flight, so it saves registers to keep more of them resident.
 constexpr int kShortSlots = 2;
-
-// A mask policy names the element type, and applies an element to a logit.
-struct NoMask {
-  using Element = std::uint8_t;
-  static constexpr bool kPresent = false;
-  SIDELONG_DEVICE static float apply(const Problem& /*p*/, float logit, bool /*flag*/) { return logit; }
-};
-
-struct BoolMask {
-  using Element = std::uint8_t;
-  static constexpr bool kPresent = true;
-  SIDELONG_DEVICE static float apply(const Problem& p, float logit, bool flag) {
-    return flag == p.true_hides ? -kInfinity : logit;
-  }
-};
-
-template <class T>
-struct AddedMask {
-  using Element = T;
-  static constexpr bool kPresent = true;
-  SIDELONG_DEVICE static float apply(const Problem& /*p*/, float logit, float added) {
-    return added == -kInfinity ? added : logit + added;
-  }
-};
 
 // The sum of exp(logit - largest) over some keys.
 struct Total {
@@ -210,10 +187,20 @@ class Edges {
 };
 
 // Only two long rows share a multiprocessor, and memory idles while both reduce. So each asks L2 for a row that
-// will start soon: one that is ahead by three quarters of the keys that the GPU holds at once.
-int rows_to_prefetch_ahead(const Problem& p, const cuda::Queue& queue) {
+// will start soon: one that is ahead by most of the keys that the GPU holds at once. A quarter more or less costs 5 to
+// 10%.
+int rows_to_prefetch_ahead(const Problem& p, const cuda::Grid& grid, const cuda::Queue& queue) {
   constexpr int kBlockKeys = cuda::kMaxTeamThreads * kSlots<true> * kSlot;
-  return p.keys > kBlockKeys / 2 ? queue.multiprocessors * (2 * kBlockKeys * 3 / 4) / p.keys : 0;
+  const int sixteenths = grid.blocks_y > cuda::kMaxClusterBlocks ? 13 : 12;
+  return p.keys > kBlockKeys / 2 ? queue.multiprocessors * (2 * kBlockKeys * sixteenths / 16) / p.keys : 0;
+}
+
+// Large clusters leave fewer multiprocessors half empty if their blocks are half the size.
+cuda::Grid forward_grid(const Problem& p, Kernel kernel) {
+  const cuda::Grid grid = softmax_grid(p, kernel);
+  if (grid.blocks_y <= cuda::kMaxClusterBlocks / 2) return grid;
+  return cuda::team_grid(p.rows, grid.threads * grid.blocks_y, cuda::kMaxHopperClusterBlocks,
+                         cuda::kMaxTeamThreads / 2);
 }
 
 template <class T>
@@ -281,7 +268,7 @@ auto instance_for(const Rows& mask) {
 void gpu_forward(const Problem& problem, Kernel kernel, const cuda::Queue& queue) {
   const Problem& p = problem;
   const cuda::DeviceGuard guard(queue.device);
-  const cuda::Grid grid = softmax_grid(p, kernel);
+  const cuda::Grid grid = forward_grid(p, kernel);
   const bool direct =
       fits_one_chunk(p, grid) && cuda::are_aligned_alike(p.x, p.out) && (!p.mask || p.mask.column_stride == 1);
   cuda::with_float_type(p.out.type, [&]<class T>() {
@@ -289,7 +276,7 @@ void gpu_forward(const Problem& problem, Kernel kernel, const cuda::Queue& queue
                           : p.keys <= kShortSlots * kSlot * kSlot && !has_edges(p, p.out)
                               ? instance_for<T, true, kShortSlots>(p.mask)
                               : instance_for<T, true>(p.mask);
-    cuda::launch(instance, grid, queue, p, rows_to_prefetch_ahead(p, queue));
+    cuda::launch(instance, grid, queue, p, rows_to_prefetch_ahead(p, grid, queue));
   });
 }
 
