@@ -37,7 +37,21 @@ def test_demo_learns_as_pytorch_does(capsys, tmp_path):
 
 def bench(tmp_path, backend, *flags, operation="pair-attention"):
     path = tmp_path / "results.json"
-    main(["bench", operation, "--device", backend.device, "--repeats", "1", "--json", str(path), *flags])
+    main(
+        [
+            "bench",
+            operation,
+            "--device",
+            backend.device,
+            "--kernel",
+            backend.kernel,
+            "--repeats",
+            "1",
+            "--json",
+            str(path),
+            *flags,
+        ]
+    )
     return json.loads(path.read_text())
 
 

@@ -40,11 +40,11 @@ def attend(inputs: Inputs, return_lse: bool) -> tuple[Tensor, Tensor | None]:
         out, _, lse = _Eager.apply(*inputs, return_lse)
     else:
         out, lse = torch.empty_like(inputs.q), _per_query(inputs.q) if return_lse else None
-        call(ops._pair_attention_into.default, *inputs, _allows_tf32(inputs.q), out, None, lse)
+        call(ops._pair_attention_into.default, *inputs, allows_tf32(inputs.q), out, None, lse)
     return out, lse if return_lse else None
 
 
-def _allows_tf32(q: Tensor) -> bool:
+def allows_tf32(q: Tensor) -> bool:
     """Each of PyTorch's ways to allow it shows in this setting."""
     return q.dtype == torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
@@ -65,7 +65,7 @@ def _allocate_outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *inputs, return_lse = arguments
     out, stats, lse = _allocate_outputs(*arguments)
-    call(ops._pair_attention_into.default, *inputs, _allows_tf32(inputs[0]), out, stats, lse if return_lse else None)
+    call(ops._pair_attention_into.default, *inputs, allows_tf32(inputs[0]), out, stats, lse if return_lse else None)
     return out, stats, lse
 
 
@@ -96,7 +96,7 @@ def _backward(*arguments: Any) -> list[Tensor]:
         grads[4] = _allocate_sum(key_mask, (*q.shape[:-3], 1, 1, k.shape[-2]))
 
     count = len(Inputs._fields)
-    settings = (_allows_tf32(q), torch.are_deterministic_algorithms_enabled())
+    settings = (allows_tf32(q), torch.are_deterministic_algorithms_enabled())
     call(ops._pair_attention_backward_into.default, *given[:count], *settings, *given[count:], *grads)
     return [
         grad if grad.shape == tensor.shape else torch.empty_like(tensor).copy_(grad.sum_to_size(tensor.shape))

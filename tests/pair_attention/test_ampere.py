@@ -68,17 +68,26 @@ def test_widest_heads(dtype):
     check(make_inputs(backend, rows=2, queries=70, keys=100, dim=120, mask="float", gate=True))
 
 
-@pytest.mark.sanitize
 @pytest.mark.usefixtures("deterministic")
 @each_type
 @pytest.mark.parametrize(("queries", "keys"), [(32, 128), (9, 72), (150, 37)])
 def test_bias_that_serves_one_block(dtype, queries, keys):
     inputs = make_inputs(Backend("cuda", "sm80", dtype), batch=(3,), rows=1, queries=queries, keys=keys)
     grads = random_grads(inputs)
-    expected = check(inputs, grads)
-    heads_last = inputs | {"pair_bias": relay(inputs["pair_bias"], (0, 1, 3, 4, 2))}
-    assert_same_bits(differentiate(sidelong.pair_attention, heads_last, grads), expected)
+    check(inputs, grads)
     check(inputs | {"pair_bias": inputs["pair_bias"].float()}, grads)
+
+
+@pytest.mark.sanitize
+@pytest.mark.usefixtures("deterministic")
+@each_type
+@pytest.mark.parametrize(("queries", "keys"), [(32, 128), (9, 72), (150, 37)])
+def test_bias_that_serves_one_block_in_either_layout(dtype, queries, keys):
+    """With no reference, since racecheck stops in cuBLAS's 16-bit product at some of these sizes."""
+    inputs = make_inputs(Backend("cuda", "sm80", dtype), batch=(3,), rows=1, queries=queries, keys=keys)
+    grads = random_grads(inputs)
+    heads_last = inputs | {"pair_bias": relay(inputs["pair_bias"], (0, 1, 3, 4, 2))}
+    assert_same_bits(*(differentiate(sidelong.pair_attention, each, grads) for each in (inputs, heads_last)))
 
 
 def test_serves_what_hopper_does_not():

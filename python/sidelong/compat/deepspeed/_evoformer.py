@@ -9,7 +9,7 @@ from sidelong import _kernels
 from sidelong._arguments import check_tensors
 from sidelong._library import call, ops
 from sidelong._pair_attention import pair_attention
-from sidelong._pair_attention_autograd import Inputs
+from sidelong._pair_attention_autograd import Inputs, allows_tf32
 
 
 def DS4Sci_EvoformerAttention(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[Tensor | None]) -> Tensor:
@@ -37,7 +37,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias1: Tensor, bias2: Tensor, o: 
     check_tensors("attention", {"bias1": bias1, "bias2": bias2, "lse": lse}, {})
     q, k, v, out = _heads_first("attention", q=q, k=k, v=v, o=o)
     stats = None if lse.numel() == 0 else _as_stats("attention", lse, q)
-    call(ops._pair_attention_into.default, *_inputs(q, k, v, bias1, bias2), out, stats, None)
+    call(ops._pair_attention_into.default, *_inputs(q, k, v, bias1, bias2), allows_tf32(q), out, stats, None)
     torch.autograd.graph.increment_version([o, lse])
 
 
@@ -70,6 +70,7 @@ def attention_bwd(
     call(
         ops._pair_attention_backward_into.default,
         *inputs,
+        allows_tf32(q),
         deterministic,
         out,
         stats,
