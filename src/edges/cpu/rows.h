@@ -59,9 +59,11 @@ class Worker {
   }
 
   void prefetch(const Gather& from, const Link& link) const {
-    prefetch(from.points, link.other);
-    prefetch(from.edges, link.edge);
+    prefetch(from.points, link.other, heads * dim);
+    prefetch(from.edges, link.edge, heads * dim);
   }
+
+  void prefetch_scalars(const Field& from, const Link& link) const { prefetch(from, link.edge, heads); }
 
   [[gnu::noinline]] void read_scalars(const Field& from, std::int64_t row, float* to) const {
     if (from.type == DataType::kBool) {
@@ -82,22 +84,24 @@ class Worker {
     });
   }
 
-  void dot(const float* a, const float* b, float* scalars) const {
-    for (int head = 0; head < heads; ++head) {
-      Slot total{};
-      for (int i = head * pitch; i < (head + 1) * pitch; i += kSlotLanes) total += slot_at(a + i) * slot_at(b + i);
-      scalars[head] = sum_of(total);
-    }
+  [[gnu::noinline]] void dot(const float* a, const float* b, float* scalars) const {
+    with_pitch([=, count = heads](auto size) {
+      for (int head = 0; head < count; ++head) {
+        Slot total{};
+        for (int i = 0; i < size; i += kSlotLanes) total += slot_at(a + head * size + i) * slot_at(b + head * size + i);
+        scalars[head] = sum_of(total);
+      }
+    });
   }
 
   // to += scalars * x
   void add(float* to, const float* scalars, const float* x) const {
-    for_each_slot([=](int head, int i) { slot_at(to + i) += scalars[head] * slot_at(x + i); });
+    for_each_slot(scalars, [=](float by, int i) { slot_at(to + i) += by * slot_at(x + i); });
   }
 
   // to = scalars * x
   float* scale(float* to, const float* scalars, const float* x) const {
-    for_each_slot([=](int head, int i) { slot_at(to + i) = scalars[head] * slot_at(x + i); });
+    for_each_slot(scalars, [=](float by, int i) { slot_at(to + i) = by * slot_at(x + i); });
     return to;
   }
 
@@ -119,11 +123,23 @@ class Worker {
     return dim == pitch && tensor.channel_stride == 1 && (tensor.head_stride == dim || heads == 1);
   }
 
+  // A loop over one or two slots costs more than its work, so those sizes are passed as constants.
+  template <class Call>
+  [[gnu::always_inline]] void with_pitch(const Call& call) const {
+    if (pitch == kCpuSlot) return call(std::integral_constant<int, kCpuSlot>{});
+    if (pitch == 2 * kCpuSlot) return call(std::integral_constant<int, 2 * kCpuSlot>{});
+    call(pitch);
+  }
+
+  // Calls visit(the head's scalar, the slot's index).
   template <class Visit>
-  void for_each_slot(const Visit& visit) const {
-    for (int head = 0; head < heads; ++head) {
-      for (int i = head * pitch; i < (head + 1) * pitch; i += kSlotLanes) visit(head, i);
-    }
+  [[gnu::noinline]] void for_each_slot(const float* scalars, Visit visit) const {
+    with_pitch([=, count = heads](auto size) {
+      for (int head = 0; head < count; ++head) {
+        const float scalar = scalars[head];
+        for (int i = 0; i < size; i += kSlotLanes) visit(scalar, head * size + i);
+      }
+    });
   }
 
   // Calls move(element, its index in a row).
@@ -141,13 +157,14 @@ class Worker {
     });
   }
 
-  void prefetch(const Field& tensor, std::int64_t row) const {
+  static void prefetch(const Field& tensor, std::int64_t row, int elements) {
     constexpr int kLine = 64;
     constexpr int kMost = 16 * kLine;  // further along a row, the processor's own prefetcher has taken over
     if (!tensor) return;
     const auto* start = static_cast<const std::byte*>(tensor.data) + tensor.offset(row) * size_of(tensor.type);
-    const int bytes = std::min(kMost, heads * dim * size_of(tensor.type));
-    for (int i = 0; i < bytes; i += kLine) __builtin_prefetch(start + i);
+    const int bytes = std::min(kMost, elements * size_of(tensor.type));
+    for (int i = 0; i < bytes; i += kLine) __builtin_prefetch(start + i, 0, 2);
+    asm volatile("");  // or GCC finds that the function has no effect, and drops its calls
   }
 
   float* free_;

@@ -44,6 +44,7 @@ void for_each_link(const Worker& w, const Job& job, const Gather& from, float* b
 void find_logits(const Worker& w, const Attend& p, const Job& job, const float* q, float* buffer, float* scalars,
                  float* logits) {
   for_each_link(w, job, p.key, buffer, [&](int i, const Link& link, const float* key) {
+    w.prefetch(p.value, link);
     float* row = logits + i * w.heads;
     if (q == nullptr) return w.read_scalars(p.bias, link.edge, row);
     w.dot(q, key, row);
@@ -96,6 +97,7 @@ class Runner {
       walk({p.side, all.walk.heads, all.walk.dim}, [&](Worker& w) {
         return [&, total = w.new_row(), buffer = w.new_row(), scores = w.new_scalars()](const Job& job) {
           Worker::clear(total, w.width);
+          for (int i = 0; i < job.count(); ++i) w.prefetch_scalars(p.scores, job.links[i]);
           for_each_link(w, job, p.other, buffer, [&](int /*i*/, const Link& link, const float* other) {
             w.read_scalars(p.scores, link.edge, scores);
             w.add(total, scores, other);
