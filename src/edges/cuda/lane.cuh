@@ -159,7 +159,7 @@ class Lane {
     }
   }
 
-  // Over the head. The whole warp must call it.
+  // This lane's part of it.
   template <class Other>
   SIDELONG_DEVICE float dot(const Values& own, const Other& other) const {
     float total = 0;
@@ -168,6 +168,7 @@ class Lane {
     return total;
   }
 
+  // The whole warp must call it.
   template <int Count>
   SIDELONG_DEVICE void sum_over_head(float (&parts)[Count]) const {
 #pragma unroll 1
