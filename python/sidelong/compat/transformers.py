@@ -15,7 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import bidirectional_mask_function, eager_mask, sdpa_mask
 
 import sidelong
-from sidelong._arguments import autocast_type, needs_grad
+from sidelong._arguments import needs_grad
+from sidelong.compat._bias import as_pair_bias
 
 __all__ = ["calls", "install"]
 
@@ -84,7 +85,6 @@ def _attend(
     # A mask holds all of causality and any window. It is left out only where the diagonal starts at the top left.
     causal = attention_mask is None and query.shape[2] > 1 and bool(is_causal)
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    dtype = autocast_type(query) or query.dtype
     dropout = dropout if module.training else 0.0
 
     config = getattr(module, "config", None)
@@ -93,7 +93,7 @@ def _attend(
     if plain and position_bias is not None and _fits_pair_attention(query, key, value, position_bias, attention_mask):
         _count("pair_attention")
         key_mask = None if attention_mask is None else attention_mask[:, :, :1]
-        out = sidelong.pair_attention(query, key, value, _addable(position_bias, dtype), key_mask, scale=scale)
+        out = sidelong.pair_attention(query, key, value, _addable(position_bias, query), key_mask, scale=scale)
         return out.transpose(1, 2).contiguous(), None
 
     _count("softmax")
@@ -104,7 +104,7 @@ def _attend(
         scale=scale,
         causal=causal,
         align="top_left",
-        mask=None if mask is None else _addable(mask, dtype),
+        mask=None if mask is None else _addable(mask, query),
         softcap=softcap,
         sinks=s_aux,
         out=None if needs_grad(scores, mask, s_aux) else scores,
@@ -164,6 +164,6 @@ def _join(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
 
 
-def _addable(term: Tensor, dtype: torch.dtype) -> Tensor:
+def _addable(term: Tensor, query: Tensor) -> Tensor:
     """The operations add float32 or the logits' own type. Under autocast, a model may hold a third."""
-    return term if term.dtype in (torch.bool, dtype) else term.float()
+    return term if term.dtype == torch.bool else as_pair_bias(term, query)
