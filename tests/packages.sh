@@ -26,10 +26,10 @@ fresh_environment() {
 wheel_in() { echo "$(echo "$1"/sidelong-*.whl)[cli]"; }
 
 # pip does the installing, once uv has linked in the large dependency.
-install_wheel() {
+pip_install() {
   fresh_environment
   uv pip install --quiet torch
-  pip install --quiet "$(wheel_in "$1")"
+  pip install --quiet "$1"
 }
 
 demo() {
@@ -41,7 +41,7 @@ step_wheel() {
   rm -f "$dist"/sidelong-*
   uv build --quiet --python python3 --out-dir "$dist" "$root"
   du -h "$dist"/sidelong-*
-  install_wheel "$dist"
+  pip_install "$(wheel_in "$dist")"
   demo
   uv pip install --quiet mypy
   cat >typed.py <<EOF
@@ -66,9 +66,8 @@ step_cpu-torch() {
 }
 
 step_git() {
-  fresh_environment
   git clone --quiet --bare "$root" sidelong.git
-  uv pip install --quiet "sidelong[cli] @ git+file://$PWD/sidelong.git"
+  pip_install "sidelong[cli] @ git+file://$PWD/sidelong.git"
   demo
 }
 
@@ -76,7 +75,7 @@ step_no-toolkit() {
   CUDACXX=$PWD/no-nvcc uv build --python python3 --wheel --clear --out-dir "$dist/no-toolkit" "$root" 2>&1 |
     tee build.log | tail -n 3
   grep "No CUDA toolkit was found" build.log
-  install_wheel "$dist/no-toolkit"
+  pip_install "$(wheel_in "$dist/no-toolkit")"
   sidelong info | grep "no GPU kernels"
   demo
 }
