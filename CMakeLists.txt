@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(sidelong VERSION 0.1.0 LANGUAGES CXX)
 
 option(SIDELONG_CUDA "Build the GPU kernels if the CUDA toolkit is found" ON)
