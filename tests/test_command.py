@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -9,8 +10,10 @@ import torch
 
 import sidelong
 from sidelong.__main__ import main
-from sidelong._cli.bench import pair_peers, residual, softmax
+from sidelong._cli.bench import contest, pair_peers, residual, softmax
 from sidelong._cli.bench.contest import WrongResultError
+from sidelong._cli.bench.pair_contender import Contender
+from sidelong._cli.bench.pair_shapes import make_case, make_shape
 from sidelong._cli.measure import peak_bytes
 
 
@@ -68,19 +71,83 @@ def test_bench_checks_and_times_each_contender(each_device, tmp_path):
 
 
 def test_bench_does_not_time_what_is_wrong_or_missing(each_device, tmp_path, monkeypatch, capsys):
-    def forgets_the_mask(_):
-        return pair_peers.Contender(sidelong.pair_attention)
+    def forgets_the_mask(*_):
+        return Contender(sidelong.pair_attention)
+
+    def runs_out(*_):
+        raise torch.OutOfMemoryError("Tried to allocate 64.00 GiB")
 
     monkeypatch.setitem(pair_peers.CONTENDERS, "eager", forgets_the_mask)
-    monkeypatch.setitem(pair_peers.CONTENDERS, "trifast", lambda _: __import__("no_such_peer"))
-    results = bench(tmp_path, each_device, "--shapes", "triangle-24", "--peers", "eager", "trifast")
-    contenders = results["cases"][0]["contenders"]
-    assert "relative error" in contenders["eager"]["both"]["skipped"]
+    monkeypatch.setitem(pair_peers.CONTENDERS, "trifast", lambda *_: __import__("no_such_peer"))
+    monkeypatch.setitem(pair_peers.CONTENDERS, "sdpa", runs_out)
+    shapes = ["--shapes", "triangle-24+scattered", "triangle-24+padded"]
+    for case in bench(tmp_path, each_device, *shapes, "--peers", "eager", "trifast", "sdpa")["cases"]:
+        assert "relative error" in case["contenders"]["eager"]["both"]["skipped"]
+        assert case["contenders"]["sdpa"]["both"] == {"skipped": "out of memory"}
     assert "no_such_peer is not installed" in capsys.readouterr().out
 
     monkeypatch.setitem(pair_peers.CONTENDERS, "sidelong", forgets_the_mask)
     with pytest.raises(WrongResultError):
-        bench(tmp_path, each_device, "--shapes", "triangle-24", "--peers")
+        bench(tmp_path, each_device, *shapes, "--peers")
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Compiling takes many seconds, and changes no result."""
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_bench_checks_every_variant(each_device, tmp_path):
+    names = ["triangle-24+padded+gated+ending", "msa-column-8+gated+scattered", "single-24+sharp+padded+repeatable"]
+    cases = bench(tmp_path, each_device, "--shapes", *names, "--peers", "unfused", "sdpa")["cases"]
+    assert [case["name"] for case in cases] == names
+    assert ["unfused" in case["contenders"] for case in cases] == [True, True, False]
+    for case in cases:
+        assert case["variants"] == case["name"].split("+")[1:]
+        assert all("ms" in passes[which] for passes in case["contenders"].values() for which in contest.PASSES)
+
+
+def test_bench_gives_sidelong_what_a_variant_names(each_device, tmp_path, monkeypatch):
+    def seen(shape, *flags):
+        def spy(q, k, v, bias, mask, gate):
+            mode = torch.are_deterministic_algorithms_enabled(), torch.utils.deterministic.fill_uninitialized_memory
+            calls.append((q.detach(), k.detach(), bias, mask, mode, q.requires_grad))
+            return real(q, k, v, bias, mask, gate=gate)
+
+        calls, real = [], sidelong.pair_attention
+        with monkeypatch.context() as patch:
+            patch.setattr(pair_peers, "sidelong", SimpleNamespace(pair_attention=spy))
+            bench(tmp_path, each_device, "--shapes", shape, "--peers", *flags)
+        return calls[-1]
+
+    q, k, bias, mask, mode, trained = seen("triangle-24+ending+padded+sharp+repeatable")
+    assert q.permute(0, 3, 1, 2, 4).is_contiguous()
+    assert (bias.stride(2), mask.stride(1)) == (1, 1)
+    assert mask.sum() == mask[:, :18, ..., :18].sum() == 18 * 18
+    assert (q.float() @ k.float().mT / 32**0.5).std().item() == pytest.approx(10, rel=0.05)
+    assert (mode, trained) == ((True, False), True)
+
+    q, _, _, mask, mode, trained = seen("triangle-24", "--forward-only")
+    assert q.is_contiguous()
+    assert mask.all()
+    assert (mode, trained) == ((False, True), False)
+
+
+def test_flex_attention_skips_only_hidden_blocks():
+    case = make_case(make_shape("triangle+padded", 4), torch.float32, torch.device("cpu"))
+    assert case.key_lengths().tolist() == [[3, 3, 3, 0]]
+    blocks = pair_peers._block_mask(torch.tensor([301, 256, 130, 0], dtype=torch.int32), 128, 301)
+    assert blocks.to_dense()[:, 0, 0].tolist() == [[1, 1, 1], [1, 1, 0], [1, 1, 0], [0, 0, 0]]
+    assert blocks.full_kv_num_blocks.flatten().tolist() == [2, 2, 1, 0]
+
+
+@pytest.mark.parametrize(("ms", "calls"), [(0.05, 101), (4, 25), (500, 5)])
+def test_a_slow_contender_is_timed_fewer_times(monkeypatch, ms, calls):
+    counts, results = [], [torch.ones(1)]
+    monkeypatch.setattr(contest, "call_ms", lambda work, device, repeats: counts.append(repeats) or ms)
+    contest.measure_pass(lambda: results, results, 1, 21, fit_repeats=True)
+    assert counts == [1, calls]
 
 
 @pytest.mark.parametrize(
@@ -130,6 +197,8 @@ def test_peak_memory_counts_what_is_held_at_once(each_device):
         ("demo --picture no/such/folder.png", "--picture: must be a file in a folder that exists"),
         ("demo --picture maps.txt", "--picture: must end in .png"),
         ("bench pair-attention --shapes square-3", "--shapes: must be KIND or KIND-SIZE"),
+        ("bench pair-attention --shapes triangle-8+blunt", "--shapes: must have one of scattered, padded, "),
+        ("bench softmax --shapes causal-8+padded", "--shapes: must be KIND or KIND-SIZE"),
         ("bench edges --inputs missing.npy", "--inputs: must be a .npy file of finite positions"),
         ("bench pair-attention --kernel turbo", "forced kernel must be one"),
     ],

@@ -47,6 +47,14 @@ def draw(page, mark):
                 "| `triangle-64` |  | 13.8 / 33.4 | ~ |",
             ],
         ),
+        (
+            f"calls {PAIR} {RESIDUAL} --shapes triangle-64 token-256 --peers sdpa",
+            [
+                "| Eager call, µs | sidelong | SDPA |",
+                "| `triangle-64` | 13,838 / 33,442 | 16,536 / 57,185 |",
+                "| `token-256` | 116 / ~ | ~ |",
+            ],
+        ),
         (f"memory {PAIR}", ["| Peak MB | sidelong | SDPA |", "| `triangle-64` | 9 | 21 |"]),
         (
             f"detail {PAIR} --peers",

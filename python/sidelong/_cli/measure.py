@@ -53,12 +53,21 @@ def replay_ms(work: Work, repeats: int) -> float:
 
 def peak_bytes(work: Work, device: torch.device) -> int:
     """The most memory that the call holds at once in PyTorch's allocator, its results included."""
-    gc.collect()  # or older tensors that are freed during the call would be taken off
-    if device.type == "cuda":
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        work()
-        return torch.cuda.max_memory_allocated() - before
+    gc.disable()  # or older tensors that are collected during the call would be taken off
+    try:
+        return _peak_on_gpu(work) if device.type == "cuda" else _peak_on_cpu(work)
+    finally:
+        gc.enable()
+
+
+def _peak_on_gpu(work: Work) -> int:
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _peak_on_cpu(work: Work) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work()

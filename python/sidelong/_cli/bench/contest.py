@@ -1,5 +1,6 @@
 """Checks a contender, then measures it. A result is a dictionary, ready for JSON."""
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,9 @@ PASSES = ("forward", "both")
 
 # The relative L2 error above which a contender is not timed. Rounding stays several times under it.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+# Where the number of timed calls is fitted to their length: how long they should take together, and its limits.
+FITTED_MS, FEWEST_CALLS, MOST_CALLS = 100, 5, 101
 
 
 class WrongResultError(Exception):
@@ -39,22 +43,35 @@ def check_results(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     return error
 
 
-def measure_pass(work: Callable[[], Sequence[Tensor]], exact: Sequence[Tensor], floor: float, repeats: int) -> Result:
-    """`work` returns tensors to compare with `exact`, and holds no others."""
+def measure_pass(
+    work: Callable[[], Sequence[Tensor]],
+    exact: Sequence[Tensor],
+    floor: float,
+    repeats: int,
+    *,
+    select: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple,
+    fit_repeats: bool = False,
+) -> Result:
+    """`work` returns its results, and holds no other tensors. `select` gives the parts to compare with `exact`.
+
+    With `fit_repeats`, a slow contender is timed fewer times, and a quick eager call, which is noisy, more often.
+    """
     found = work()
     device, result_bytes = found[0].device, sum(x.nbytes for x in found)
-    error = check_results(found, exact)
+    error = check_results(select(found), exact)
     del found
     peak = peak_bytes(work, device)
     result = {"error": error, "peak_bytes": peak, "extra_bytes": peak - result_bytes}
-    result["ms"] = result["call_ms"] = call_ms(work, device, repeats)
+    calls = min(max(int(FITTED_MS / call_ms(work, device, 1)), FEWEST_CALLS), MOST_CALLS) if fit_repeats else repeats
+    result["ms"] = result["call_ms"] = call_ms(work, device, calls)
     if device.type == "cuda":
-        result["ms"] = replay_ms(work, repeats)
+        result["ms"] = replay_ms(work, min(calls, repeats))
     return result | {"over_floor": result["ms"] / floor}
 
 
 def measure_all(measure: Callable[[str, str], Result], peers: Sequence[str], passes: Sequence[str] = PASSES) -> Result:
     """`measure(contender, pass)` for sidelong and each peer, by contender and then by pass."""
+    gc.collect()  # compiled functions hold the last case's tensors in cycles
     return {
         name: {which: _attempt(partial(measure, name, which), excused=name != "sidelong") for which in passes}
         for name in ("sidelong", *peers)
@@ -70,5 +87,7 @@ def _attempt(measure: Callable[[], Result], excused: bool) -> Result:
             raise
         if isinstance(error, ModuleNotFoundError):
             return {"skipped": f"{error.name} is not installed"}
+        if isinstance(error, torch.OutOfMemoryError):
+            return {"skipped": "out of memory"}
         lines = str(error).strip().splitlines()
         return {"skipped": lines[0][:200] if lines else type(error).__name__}

@@ -14,17 +14,27 @@ from sidelong._cli.options import add_device, choose_device, new_file, positive
 
 
 def add_flags(
-    parser: argparse.ArgumentParser, kinds: Iterable[str], peers: Iterable[str], repeats: int | None = None
+    parser: argparse.ArgumentParser,
+    kinds: Iterable[str],
+    peers: Iterable[str],
+    repeats: int | None = None,
+    variants: Iterable[str] = (),
 ) -> None:
-    kinds, peers = list(kinds), list(peers)
+    """A shape is parsed into its kind and its size. Any variants stay on the kind, as `KIND+VARIANT`."""
+    kinds, peers, variants = list(kinds), list(peers), list(variants)
 
     def shape(text: str) -> tuple[str, int | None]:
-        match = re.fullmatch(r"(.+?)(?:-([1-9][0-9]*))?", text)
+        plain, *added = text.split("+") if variants else [text]
+        if not set(added) <= set(variants):
+            raise argparse.ArgumentTypeError(f"must have one of {', '.join(variants)} after each +, got {text!r}")
+        match = re.fullmatch(r"(.+?)(?:-([1-9][0-9]*))?", plain)
         if match is None or match[1] not in kinds:
             raise argparse.ArgumentTypeError(f"must be KIND or KIND-SIZE, with one of {', '.join(kinds)}, got {text!r}")
-        return match[1], None if match[2] is None else int(match[2])
+        return "+".join([match[1], *added]), None if match[2] is None else int(match[2])
 
     shapes_help = f"the kinds are {', '.join(kinds)} (default: each, at usual sizes)"
+    if variants:
+        shapes_help += f"; a shape may end in any of {', '.join(f'+{variant}' for variant in variants)}"
     parser.add_argument("--shapes", nargs="+", type=shape, metavar="KIND[-SIZE]", help=shapes_help)
     peers_help = f"any of {', '.join(peers)} (default: all)"
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, metavar="PEER", help=peers_help)

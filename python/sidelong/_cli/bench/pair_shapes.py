@@ -7,7 +7,10 @@ from torch import Tensor
 
 from sidelong._cli.bench.floor import Cost
 
-HIDDEN_KEYS = 0.1  # the share that the key mask hides, at random
+# What may follow a shape's name. docs/performance.md describes them.
+VARIANTS = ("scattered", "padded", "ending", "gated", "repeatable", "sharp")
+SCATTERED_KEYS = 0.1  # the share that the key mask hides, at random
+SHARP_DEVIATION = 10  # of the logits
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,19 @@ class Shape:
     keys: int
     dim: int
     biased: bool = True
+    variants: tuple[str, ...] = ()
+
+    def unpadded(self, size: int) -> int:
+        """How many of the rows, or of the keys, come before the padding."""
+        return size - size // 4 if "padded" in self.variants else size
 
     def costs(self, dtype: torch.dtype) -> tuple[Cost, Cost]:
         """Forward and backward."""
-        heads = self.batch * self.rows * self.heads
-        scores = heads * self.queries * self.keys
-        elements = 2 * heads * (self.queries + self.keys) * self.dim + self.biased * scores // self.rows
-        size = elements * dtype.itemsize
+        rows, keys = self.unpadded(self.rows), self.unpadded(self.keys)
+        heads = self.batch * rows * self.heads
+        scores = heads * self.queries * keys
+        tokens = (3 if "gated" in self.variants else 2) * self.queries + 2 * keys
+        size = (heads * tokens * self.dim + self.biased * scores // rows) * dtype.itemsize
         return Cost(scores, 4 * self.dim * scores, size), Cost(scores, 10 * self.dim * scores, 2 * size)
 
 
@@ -52,23 +61,31 @@ DEFAULTS: dict[str, list[tuple[str, int | None]]] = {
 }
 
 
-def make_shape(layer: str, length: int | None) -> Shape:
+def make_shape(kind: str, length: int | None) -> Shape:
+    layer, *variants = kind.split("+")
     batch, rows, heads, dim, usual_length = LAYERS[layer]
     length = length or usual_length
     queries = 32 if layer == "atom" else length
-    return Shape(f"{layer}-{length}", batch, rows or length, heads, queries, length, dim, layer != "msa-column")
+    name = "+".join([f"{layer}-{length}", *variants])
+    return Shape(name, batch, rows or length, heads, queries, length, dim, layer != "msa-column", tuple(variants))
 
 
 @dataclass(frozen=True)
 class Case:
     """Contiguous tensors, with sidelong's axes."""
 
+    shape: Shape
     q: Tensor
     k: Tensor
     v: Tensor
     pair_bias: Tensor | None
     key_mask: Tensor
+    gate: Tensor | None
     grad_out: Tensor
+
+    def key_lengths(self) -> Tensor | None:
+        """How many keys each row attends to, as int32 `[batch, rows]`. None unless they are its first."""
+        return None if "scattered" in self.shape.variants else self.key_mask.sum((2, 3, 4), dtype=torch.int32)
 
 
 def make_case(shape: Shape, dtype: torch.dtype, device: torch.device) -> Case:
@@ -80,6 +97,17 @@ def make_case(shape: Shape, dtype: torch.dtype, device: torch.device) -> Case:
 
     lengths = (shape.queries, shape.keys, shape.keys, shape.queries)
     q, k, v, grad_out = (normal(shape.rows, tokens, shape.dim) for tokens in lengths)
-    mask = torch.rand(shape.batch, shape.rows, 1, 1, shape.keys, device=device, generator=generator) >= HIDDEN_KEYS
-    mask[..., 0] = True  # peers disagree about a row with no keys
-    return Case(q, k, v, normal(1, shape.queries, shape.keys) if shape.biased else None, mask, grad_out)
+    if "sharp" in shape.variants:
+        q *= SHARP_DEVIATION
+
+    hidden = SCATTERED_KEYS if "scattered" in shape.variants else 0
+    mask = torch.rand(shape.batch, shape.rows, 1, 1, shape.keys, device=device, generator=generator) >= hidden
+    mask[..., 0] = True
+    mask[..., shape.unpadded(shape.keys) :] = False
+    # Peers disagree about a row with no keys. So only padding makes one, and as in a model, the loss ignores it.
+    mask[:, shape.unpadded(shape.rows) :] = False
+    grad_out[:, shape.unpadded(shape.rows) :] = 0
+
+    bias = normal(1, shape.queries, shape.keys) if shape.biased else None
+    gate = normal(shape.rows, shape.queries, shape.dim) if "gated" in shape.variants else None
+    return Case(shape, q, k, v, bias, mask, gate, grad_out)

@@ -38,7 +38,7 @@ class Report:
         rows = {self.floor_name: [f"{floors['forward']:.3f}", "", f"{floors['both']:.3f}"]}
         for name, passes in case["contenders"].items():
             if "ms" in passes["forward"]:
-                both = passes["both"]
+                both = passes.get("both", {})
                 ends = self.cells_of_both(case, passes) if "ms" in both else ["-"]
                 peak = [f"{both['peak_bytes'] / 1e6:,.0f}"] if "ms" in both else []
                 rows[name] = [self.time(passes["forward"]), self.rating(passes["forward"]), *ends, *peak]

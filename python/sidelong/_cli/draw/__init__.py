@@ -10,7 +10,13 @@ from sidelong._cli.draw import tables
 from sidelong._cli.draw.results import PageError, load
 
 REGION = re.compile(r"^(<!-- draw (.*?) -->) *\n(?:((?:(?!<!-- draw ).*\n)*?)(<!-- end -->))?", re.MULTILINE)
-TEXTS = {"times": tables.times, "memory": tables.memory, "detail": tables.detail, "machine": tables.machine}
+TEXTS = {
+    "times": tables.times,
+    "calls": tables.calls,
+    "memory": tables.memory,
+    "detail": tables.detail,
+    "machine": tables.machine,
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

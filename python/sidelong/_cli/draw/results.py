@@ -11,15 +11,21 @@ from sidelong._cli.bench.report import FORMAT
 
 TITLES = {
     "before": "Before",
+    "bionemo": "BioNeMo",
     "compile": "`torch.compile`",
+    "cudnn": "cuDNN",
     "cuequivariance": "cuEquivariance",
     "deepspeed": "DeepSpeed",
     "eager": "Eager",
     "flex": "FlexAttention",
     "liger": "Liger",
+    "openfold3": "OpenFold3",
+    "protenix": "Protenix",
     "pyg": "PyG",
     "quack": "QuACK",
     "sdpa": "SDPA",
+    "turbopairformer": "TurboPairFormer",
+    "unfused": "sidelong, then a gate",
 }
 
 

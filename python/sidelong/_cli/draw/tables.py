@@ -19,6 +19,12 @@ def times(results: Results) -> str:
     return _table(["Shape", *(["Rate"] if rated else []), *map(title_of, results.contenders)], rows)
 
 
+def calls(results: Results) -> str:
+    """The same of the whole call from Python, in microseconds."""
+    rows = [[f"`{case['name']}`", *(_calls(case, name) for name in results.contenders)] for case in results.cases]
+    return _table(["Eager call, µs", *map(title_of, results.contenders)], rows)
+
+
 def memory(results: Results) -> str:
     rows = [[f"`{case['name']}`", *(_peak(case, name) for name in results.contenders)] for case in results.cases]
     return _table(["Peak MB", *map(title_of, results.contenders)], rows)
@@ -56,6 +62,12 @@ def _times(case: Result, name: str) -> str:
     if "ms" in forward:
         return f"{_ms(forward['ms'])} / {_ms(both['ms']) if both else MISSING}"
     return f"{_ms(1000 * forward['call_ms'])} µs a call" if forward else MISSING
+
+
+def _calls(case: Result, name: str) -> str:
+    passes = (result_of(case, name, which) for which in PASSES)
+    forward, both = (_ms(1000 * result["call_ms"]) if "call_ms" in result else MISSING for result in passes)
+    return MISSING if forward == MISSING else f"{forward} / {both}"
 
 
 def _with_call(case: Result, name: str, which: str) -> str:
