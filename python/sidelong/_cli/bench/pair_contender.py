@@ -28,10 +28,12 @@ class Contender:
     store: Change = Tensor.contiguous  # lays out each of those in memory
     store_bias: Change = unchanged
     fuses_gate: bool = False
+    scales_q: bool = True  # or it is given q times the scale
 
     def work(self, case: Case, train: bool) -> Callable[[], Sequence[Tensor]]:
         """A call that gives the output, and in training the gradients of q, k, v and any gate and bias."""
-        q, k, v = (self.store(self.swap_in(x)).detach() for x in (case.q, case.k, case.v))
+        q = case.q if self.scales_q else case.q * case.shape.dim**-0.5
+        q, k, v = (self.store(self.swap_in(x)).detach() for x in (q, case.k, case.v))
         gate = None if case.gate is None else self.store(self.swap_out(case.gate)).detach()
         bias = None if case.pair_bias is None else self.store_bias(case.pair_bias).detach()
         leaves = [x.requires_grad_(train) for x in (q, k, v, gate, bias) if x is not None]
@@ -51,4 +53,6 @@ class Contender:
         swaps = [self.swap_out, *[self.swap_in] * 3, *[self.swap_out] * (case.gate is not None)]
         rows = case.shape.unpadded(case.shape.rows)
         by_row = [swap(x.detach())[:, :rows] for swap, x in zip(swaps, results, strict=False)]
+        if len(by_row) > 1 and not self.scales_q:
+            by_row[1] = by_row[1] * case.shape.dim**-0.5
         return [*by_row, *results[len(swaps) :]]

@@ -26,6 +26,8 @@ def bionemo(case: Case, train: bool) -> Contender:
     backends = import_module("bionemo_ir._torch.attention_backend")
     _need_bias(case)
     shape, lengths = case.shape, case.key_lengths()
+    if case.q.is_cpu or case.q.itemsize != 2:
+        raise NotImplementedError("its own kernels need a 16-bit type on a GPU")
     if train:
         raise NotImplementedError("it has no backward pass")
     if lengths is None:
@@ -76,7 +78,8 @@ def protenix(case: Case, _: bool) -> Contender:
     _need_bias(case)
     _need_square(case)
     mask = eager.additive(case.key_mask, case.q.dtype)
-    return Contender(lambda q, k, v, bias: function(q, k, v, mask, bias), heads_after_length, heads_after_length)
+    swap = heads_after_length
+    return Contender(lambda q, k, v, bias: function(q, k, v, mask, bias), swap, swap, scales_q=False)
 
 
 def trifast(case: Case, _: bool) -> Contender:
