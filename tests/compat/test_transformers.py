@@ -7,7 +7,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from sidelong.compat.transformers import calls, install
+import sidelong
+from sidelong.compat.transformers import _probe_pair_kernel, calls, install
 
 LAYERS = 2
 COMMON = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "num_hidden_layers": LAYERS}
@@ -135,6 +136,16 @@ def test_shared_bias_goes_to_pair_attention_under_autocast(each_device):
     our_error, eager_error = (torch.cat([(x[name] - exact[name]).flatten() for name in exact]).norm() for x in found)
     assert our_error <= 2 * eager_error
     assert calls == {"pair_attention": 2 * LAYERS, "softmax": LAYERS}  # the decoder's own attention is causal
+
+
+def test_the_kernel_is_probed_once_for_all_layers(each_device, monkeypatch):
+    probes, kernel_for = [], sidelong.kernel_for
+    monkeypatch.setattr(sidelong, "kernel_for", lambda *arguments: probes.append(1) or kernel_for(*arguments))
+    _probe_pair_kernel.cache_clear()
+    ours, _ = make_models("t5", each_device.device)
+    ours(**with_labels(make_batch(each_device.device)))
+    assert calls["pair_attention"] > 1
+    assert len(probes) == 1
 
 
 def test_heads_too_wide_for_pair_attention_go_to_softmax(each_device):

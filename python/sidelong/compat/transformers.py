@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import bidirectional_mask_function, eager_mask, sdpa_mask
 
 import sidelong
+from sidelong import _kernels
 from sidelong._arguments import needs_grad
 from sidelong.compat._bias import as_pair_bias
 
@@ -143,6 +144,12 @@ def _fits_pair_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor
 
 @_constant_when_compiled
 def _has_pair_kernel(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
+    return _probe_pair_kernel(device, dtype, dim, _kernels.forced, torch.is_autocast_enabled("cuda"))
+
+
+@cache
+def _probe_pair_kernel(device: torch.device, dtype: torch.dtype, dim: int, *_settings: object) -> bool:
+    """The settings are those that change the answer."""
     probe = torch.empty(1, 1, 1, dim, dtype=dtype, device=device)
     try:
         sidelong.kernel_for(sidelong.pair_attention, probe, probe, probe)
