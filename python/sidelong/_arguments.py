@@ -80,4 +80,8 @@ def outside_compiler(function: Callable[_Parameters, _Result]) -> Callable[_Para
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:  # `any` would take twice as long
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False

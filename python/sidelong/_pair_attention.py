@@ -146,7 +146,7 @@ def _prepare(
 
 
 def _is_expanded_over_rows(bias: Tensor, q: Tensor) -> bool:
-    if bias.dim() < 4 or q.dim() < 4 or bias.shape[-4] == 1 or bias.shape[-4] != q.shape[-4]:
+    if bias.dim() < 4 or bias.shape[-4] == 1 or q.dim() < 4 or bias.shape[-4] != q.shape[-4]:
         return False
     return bias.stride(-4) == 0 or bias.numel() == 0
 

@@ -30,18 +30,18 @@ _INPUTS_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? pair_bias, Tensor? key_mask, Tensor? gate, "
     "float? scale, bool empty_is_mean, str kernel"
 )
+_run_forward = ops._pair_attention_into.default
+_run_backward = ops._pair_attention_backward_into.default
 
 
 def attend(inputs: Inputs, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     tensors = inputs[:_TENSORS]
     if is_traced(*tensors):
         out, _, lse = ops._pair_attention(*inputs, return_lse)
-    elif needs_grad(*tensors):
-        out, _, lse = _Eager.apply(*inputs, return_lse)
-    else:
-        out, lse = torch.empty_like(inputs.q), _per_query(inputs.q) if return_lse else None
-        call(ops._pair_attention_into.default, *inputs, allows_tf32(inputs.q), out, None, lse)
-    return out, lse if return_lse else None
+        return out, lse if return_lse else None
+    if needs_grad(*tensors):
+        return PairAttention.apply(*tensors, inputs[_TENSORS:], return_lse)
+    return _forward(inputs, None, return_lse)
 
 
 def allows_tf32(q: Tensor) -> bool:
@@ -53,25 +53,15 @@ def _per_query(q: Tensor, *more: int) -> Tensor:
     return q.new_empty((*q.shape[:-1], *more), dtype=torch.float32)
 
 
-def _allocate_outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the stats and the log-sum-exp, which is empty unless the last argument asks for it."""
-    return (
-        torch.empty_like(q),
-        _per_query(q, 1 if q.is_cuda and q.dtype != torch.float32 else 2),
-        _per_query(q) if rest[-1] else q.new_empty(0),
-    )
+def _allocate_stats(q: Tensor) -> Tensor:
+    return _per_query(q, 1 if q.is_cuda and q.dtype != torch.float32 else 2)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *inputs, return_lse = arguments
-    out, stats, lse = _allocate_outputs(*arguments)
-    call(ops._pair_attention_into.default, *inputs, allows_tf32(inputs[0]), out, stats, lse if return_lse else None)
-    return out, stats, lse
-
-
-def _trace_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    check_same_device("pair_attention", dict(zip(Inputs._fields, arguments[:_TENSORS], strict=False)))
-    return _allocate_outputs(*arguments)
+def _forward(inputs: Sequence[Any], stats: Tensor | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    q = inputs[0]
+    out, lse = torch.empty_like(q), _per_query(q) if return_lse else None
+    call(_run_forward, *inputs, allows_tf32(q), out, stats, lse)
+    return out, lse
 
 
 def _allocate_sum(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -81,31 +71,79 @@ def _allocate_sum(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor.new_empty(shape, dtype=torch.float32)
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    """The wanted gradients. The arguments are the inputs, out, stats, grad_out, grad_lse and `wanted`."""
-    *given, wanted = arguments
-    q, k, v, pair_bias, key_mask, gate = tensors = given[:_TENSORS]
-    grads: list[Tensor | None] = [None] * _TENSORS
-    for i, tensor in ((0, q), (1, k), (2, v), (5, gate)):
-        if wanted[i]:
-            grads[i] = torch.empty_like(tensor)
+def _finish_sum(grad: Tensor | None, tensor: Tensor) -> Tensor | None:
+    if grad is None or grad.shape == tensor.shape:
+        return grad
+    return torch.empty_like(tensor).copy_(grad.sum_to_size(tensor.shape))
+
+
+def _backward(inputs: Sequence[Any], results: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    """A gradient, or None, for each tensor. `results` are out, stats, and the gradients of out and lse."""
+    q, k, v, pair_bias, key_mask, gate = inputs[:_TENSORS]
+    grad_q = torch.empty_like(q) if wanted[0] else None
+    grad_k = torch.empty_like(k) if wanted[1] else None
+    grad_v = torch.empty_like(v) if wanted[2] else None
+    grad_gate = torch.empty_like(gate) if wanted[5] else None
+    grad_bias = grad_mask = None
     if wanted[3]:
         planes = (1, 1, 1, 1, 1, *pair_bias.shape)[-q.dim() : -2]
-        grads[3] = _allocate_sum(pair_bias, (*planes, q.shape[-2], k.shape[-2]))
+        grad_bias = _allocate_sum(pair_bias, (*planes, q.shape[-2], k.shape[-2]))
     if wanted[4]:
-        grads[4] = _allocate_sum(key_mask, (*q.shape[:-3], 1, 1, k.shape[-2]))
+        grad_mask = _allocate_sum(key_mask, (*q.shape[:-3], 1, 1, k.shape[-2]))
 
-    count = len(Inputs._fields)
     settings = (allows_tf32(q), torch.are_deterministic_algorithms_enabled())
-    call(ops._pair_attention_backward_into.default, *given[:count], *settings, *given[count:], *grads)
-    return [
-        grad if grad.shape == tensor.shape else torch.empty_like(tensor).copy_(grad.sum_to_size(tensor.shape))
-        for grad, tensor in zip(grads, tensors, strict=True)
-        if grad is not None
-    ]
+    call(_run_backward, *inputs, *settings, *results, grad_q, grad_k, grad_v, grad_bias, grad_mask, grad_gate)
+    return grad_q, grad_k, grad_v, _finish_sum(grad_bias, pair_bias), _finish_sum(grad_mask, key_mask), grad_gate
 
 
-def _allocate_gradients(*arguments: Any) -> list[Tensor]:
+def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Sequence[Tensor | None]:
+    *tensors, out, stats = ctx.saved_tensors
+    if grad_out is None:
+        grad_out = torch.zeros_like(out)
+    inputs, results = (*tensors, *ctx.options), (out, stats, grad_out, grad_lse)
+    if not takes_operator(grad_out, out):
+        return _backward(inputs, results, ctx.needs_input_grad)
+    wanted = list(ctx.needs_input_grad[:_TENSORS])
+    grads = iter(ops._pair_attention_backward(*inputs, *results, wanted))
+    return [next(grads) if each else None for each in wanted]
+
+
+class PairAttention(torch.autograd.Function):
+    """The eager form. Every argument and output costs a call microseconds, so it has fewer than the operator."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        *tensors, ctx.options, return_lse = arguments
+        stats = _allocate_stats(tensors[0])
+        out, lse = _forward((*tensors, *ctx.options), stats, return_lse)
+        ctx.save_for_backward(*tensors, out, stats)
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (*_gradients(ctx, grad_out, grad_lse), None, None)
+
+
+def _operator_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the stats and the log-sum-exp, which is empty unless the last argument asks for it."""
+    *inputs, return_lse = arguments
+    stats = _allocate_stats(inputs[0])
+    out, lse = _forward(inputs, stats, return_lse)
+    return out, stats, out.new_empty(0) if lse is None else lse
+
+
+def _trace_forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    check_same_device("pair_attention", dict(zip(Inputs._fields, (q, *rest)[:_TENSORS], strict=False)))
+    return torch.empty_like(q), _allocate_stats(q), _per_query(q) if rest[-1] else q.new_empty(0)
+
+
+def _operator_backward(*arguments: Any) -> list[Tensor]:
+    count = len(Inputs._fields)
+    return [grad for grad in _backward(arguments[:count], arguments[count:-1], arguments[-1]) if grad is not None]
+
+
+def _trace_backward(*arguments: Any) -> list[Tensor]:
     return [torch.empty_like(x) for x, wanted in zip(arguments[:_TENSORS], arguments[-1], strict=True) if wanted]
 
 
@@ -118,19 +156,13 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, _: object, grad_lse: Tensor | None) -> tuple[Any, ...]:
-    *tensors, out, stats = ctx.saved_tensors
-    if grad_out is None:
-        grad_out = torch.zeros_like(out)
-    wanted = list(ctx.needs_input_grad[:_TENSORS])
-    backward = ops._pair_attention_backward if takes_operator(grad_out, out) else _backward
-    grads = iter(backward(*tensors, *ctx.options, out, stats, grad_out, grad_lse if ctx.return_lse else None, wanted))
-    return (*(next(grads) if each else None for each in wanted), None, None, None, None)
+    return (*_gradients(ctx, grad_out, grad_lse if ctx.return_lse else None), None, None, None, None)
 
 
-_Eager = define_forward(
+define_forward(
     "pair_attention",
     f"({_INPUTS_SCHEMA}, bool return_lse) -> (Tensor, Tensor, Tensor)",
-    _forward,
+    _operator_forward,
     _trace_forward,
     _save,
     _differentiate,
@@ -138,6 +170,6 @@ _Eager = define_forward(
 define_backward(
     "pair_attention",
     f"({_INPUTS_SCHEMA}, Tensor out, Tensor stats, Tensor grad, Tensor? grad_lse, bool[] wanted) -> Tensor[]",
-    _backward,
-    _allocate_gradients,
+    _operator_backward,
+    _trace_backward,
 )
