@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <utility>
 
 #include "cpu/convert.h"
+#include "cpu/prefetch.h"
 #include "cpu/simd.h"
 
 namespace sidelong::cpu::SIDELONG_LEVEL {
@@ -25,46 +27,51 @@ struct Vectors {
 
 // The sums of a block, the vectors of b and one broadcast element of a must all stay in registers.
 template <int Width>
-inline constexpr int kBlockRows = std::min(8, (kVectorRegisters - Width - 2) / Width);
+inline constexpr int kBlockRows = std::min(12, (kVectorRegisters - Width - 2) / Width);
 
-// Calls finish(row, v, vector v of that row of a b) for rows `row` to `end`, and Width vectors of b.
-template <int Width, int Rows = kBlockRows<Width>, class Finish>
-[[gnu::always_inline]] inline void multiply(Scalars a, Vectors b, int depth, int end, const Finish& finish,
-                                            int row = 0) {
-  for (; row + Rows <= end; row += Rows) {
+// Calls finish(row, the Width vectors of that row of a b) for rows `row` to `end`. If that reads a stretch of memory
+// from needs(row) on, the stretch is brought to L1 during the product.
+template <int Width, int Rows = kBlockRows<Width>, class Finish, class Needs = std::nullptr_t>
+[[gnu::always_inline]] inline void multiply(Scalars a, Vectors b, int depth, int end, Prefetcher& prefetcher,
+                                            const Finish& finish, const Needs& needs = {}, int row = 0) {
+  // Two blocks of four rows are faster than one of six and one of two.
+  for (; row + Rows <= end && (Rows != 6 || end - row != 8); row += Rows) {
+    prefetcher.advance();
     Vector sums[Rows][Width] = {};
     const float* from_a = a.data + row * a.row_step;
     const float* from_b = b.data;
     for (int i = 0; i < depth; ++i, from_a += a.sum_step, from_b += b.sum_step) {
+      if constexpr (!std::is_null_pointer_v<Needs>) __builtin_prefetch(needs(row) + std::ptrdiff_t{i} * kLanes);
       Vector vectors[Width];
 #pragma GCC unroll 4
       for (int v = 0; v < Width; ++v) vectors[v] = load(from_b + v * kLanes);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
       for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
         for (int v = 0; v < Width; ++v) sums[r][v] += from_a[r * a.row_step] * vectors[v];
       }
     }
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-      for (int v = 0; v < Width; ++v) finish(row + r, v, sums[r][v]);
-    }
+#pragma GCC unroll 12
+    for (int r = 0; r < Rows; ++r) finish(row + r, sums[r]);
   }
   if constexpr (Rows > 1) {
-    multiply<Width, static_cast<int>(std::bit_floor(Rows - 1U))>(a, b, depth, end, finish, row);
+    multiply<Width, static_cast<int>(std::bit_floor(Rows - 1U))>(a, b, depth, end, prefetcher, finish, needs, row);
   }
 }
 
-// c += a b, where the rows of b and c are `columns` long, a multiple of kLanes.
-[[gnu::always_inline]] inline void add_product(float* c, Scalars a, const float* b, int depth, int rows, int columns) {
+// Adds each row of a b to the floats at row_of_sums(row). The rows of b are `columns` long, a multiple of kLanes.
+template <class RowOfSums>
+[[gnu::always_inline]] inline void add_product(const RowOfSums& row_of_sums, Scalars a, const float* b, int depth,
+                                               int rows, int columns, Prefetcher& prefetcher) {
   int column = 0;
-  const auto add = [&](int row, int v, Vector sum) {
-    float* to = c + row * columns + column + v * kLanes;
-    store(to, load(to) + sum);
+  const auto add = [&]<int Width>(int row, const Vector(&sums)[Width]) {
+    float* to = row_of_sums(row) + column;
+    for (int v = 0; v < Width; ++v) store(to + v * kLanes, load(to + v * kLanes) + sums[v]);
   };
-  for (; column + 2 * kLanes <= columns; column += 2 * kLanes) multiply<2>(a, {b + column, columns}, depth, rows, add);
-  if (column < columns) multiply<1>(a, {b + column, columns}, depth, rows, add);
+  for (; column + 2 * kLanes <= columns; column += 2 * kLanes) {
+    multiply<2>(a, {b + column, columns}, depth, rows, prefetcher, add);
+  }
+  if (column < columns) multiply<1>(a, {b + column, columns}, depth, rows, prefetcher, add);
 }
 
 // Part of a tensor's last two axes, from `offset`.
@@ -75,18 +82,27 @@ struct Window {
   std::int64_t columns;
 };
 
-// Calls move(element of the tensor, its row, its column) over a window.
-template <class Move>
-[[gnu::always_inline]] inline void for_each_element(const Window& window, const Move& move) {
+// Calls move(element of the tensor, its row, its column) over a window. Row i is taken from row source(i).
+template <class Move, class Source = std::identity>
+[[gnu::always_inline]] inline void for_each_element(const Window& window, const Move& move, const Source& source = {}) {
   const std::int64_t row_stride = window.tensor.stride[3];
   const std::int64_t column_stride = window.tensor.stride[4];
-  with_elements(window.tensor, window.offset, [=, rows = window.rows, columns = window.columns](auto* data) {
-    for (std::int64_t row = 0; row < rows; ++row, data += row_stride) {
-      if (column_stride == 1) {
-        for (std::int64_t column = 0; column < columns; ++column) move(data[column], row, column);
-      } else {
-        for (std::int64_t column = 0; column < columns; ++column) move(data[column * column_stride], row, column);
+  with_elements(window.tensor, window.offset, [=, rows = window.rows, columns = window.columns](auto* start) {
+    // Rows are short, so whole vectors go down the rows, which takes the fewest instructions.
+    const std::int64_t whole = column_stride == 1 ? columns / kLanes * kLanes : 0;
+    for (std::int64_t first = 0; first < whole; first += kLanes) {
+      for (std::int64_t row = 0; row < rows; ++row) {
+        auto* data = start + source(row) * row_stride + first;
+#ifndef __clang__
+#pragma GCC ivdep
+#pragma GCC unroll 1
+#endif
+        for (int lane = 0; lane < kLanes; ++lane) move(data[lane], row, first + lane);
       }
+    }
+    for (std::int64_t row = 0; row < rows && whole < columns; ++row) {
+      auto* data = start + source(row) * row_stride;
+      for (std::int64_t column = whole; column < columns; ++column) move(data[column * column_stride], row, column);
     }
   });
 }

@@ -3,6 +3,7 @@
 // The heads that share a plane of the bias are dealt into slabs. A task is one slab of one plane, with a copy
 // of that plane's gradient to itself, and the copies are added in order at the end. So the gradients depend
 // on the number of threads, and not on their timing.
+#include <array>
 #include <numeric>
 #include <vector>
 
@@ -12,9 +13,12 @@
 namespace sidelong::pair::SIDELONG_LEVEL {
 namespace {
 
+template <int Width>
 class alignas(64) Worker {
+  static constexpr int kBlock = Width * kLanes;
+
  public:
-  Worker(const Problem& problem, const Gradients& gradients, const PackedBias& bias, Arena& arena)
+  Worker(const Problem& problem, const Gradients& gradients, const PackedBias<Width>& bias, Arena& arena)
       : p_(problem),
         g_(gradients),
         head_(problem, bias, arena),
@@ -29,28 +33,28 @@ class alignas(64) Worker {
         empty_grad_(arena.take<float>(head_.dim())) {}
 
   // Adds to `grad_bias`, a packed plane, and writes `grad_mask`, [keys]. Either may be null.
-  void run(std::int64_t batch, std::int64_t row, std::int64_t head, float* grad_bias, float* grad_mask) {
+  // `next` is the place of the next call, as a hint.
+  void run(const Place& place, const Place& next, float* grad_bias, float* grad_mask) {
     const int dim = head_.dim();
-    head_.load_head(batch, row, head);
+    head_.load_head(place);
+    head_.expect(next, {&p_.k, &p_.v, &p_.q, &p_.gate, &p_.out, &g_.out, &g_.q, &g_.gate, &g_.k, &g_.v});
     std::fill_n(grad_k_, p_.keys * dim, 0.0F);
     std::fill_n(grad_v_, p_.keys * dim, 0.0F);
     std::fill_n(empty_grad_, dim, 0.0F);
     if (grad_mask != nullptr) std::fill_n(grad_mask, p_.keys, 0.0F);
     const bool needs_grad_scores = g_.q || g_.k || g_.pair_bias || g_.key_mask;
 
-    for (std::int64_t block = 0; block < blocks_of(p_); ++block) {
+    for (std::int64_t block = 0; block < blocks_of<Width>(p_); ++block) {
       head_.load_block(block);
       prepare_block();
-      for (std::int64_t key = 0; key < p_.keys && (needs_grad_scores || g_.v); key += kChunk) {
-        const int count = static_cast<int>(std::min<std::int64_t>(kChunk, p_.keys - key));
-        recompute_weights(key, count);
-        if (g_.v) add_to_keys(grad_v_ + key * dim, weights_, grad_out_, count);
+      for (const Chunk& chunk : head_.chunks()) {
+        if (needs_grad_scores || g_.v) recompute_weights(chunk);
+        if (g_.v) add_to_keys(grad_v_, weights_, grad_out_, chunk);
         if (!needs_grad_scores) continue;
-        compute_grad_scores(key, count);
-        if (g_.k) add_to_keys(grad_k_ + key * dim, grad_scores_, head_.queries(), count);
-        if (g_.q) add_to_queries(key, count);
-        if (grad_bias != nullptr) add_to_bias(grad_bias + (block * p_.keys + key) * kBlock, count);
-        if (grad_mask != nullptr) add_to_mask(grad_mask + key, count);
+        compute_grad_scores(chunk, grad_bias != nullptr ? grad_bias + block * p_.keys * kBlock : nullptr);
+        if (g_.k) add_to_keys(grad_k_, grad_scores_, head_.queries(), chunk);
+        if (g_.q) add_to_queries(chunk);
+        if (grad_mask != nullptr) add_to_mask(grad_mask, chunk);
       }
       if (g_.q) {
         transpose(grad_q_across_, spare_[0], dim, kBlock);
@@ -74,7 +78,7 @@ class alignas(64) Worker {
     head_.read_block(p_.out, out);
     for (int i = 0; i < kBlock * dim; i += kLanes) store(out + i, load(out + i) * load(grad_out_ + i));
     transpose(out, other, kBlock, dim);
-    for (int v = 0; v < kWidth; ++v) {
+    for (int v = 0; v < Width; ++v) {
       delta_[v] = Vector{};
       for (int channel = 0; channel < p_.dim; ++channel) delta_[v] += load(other + channel * kBlock + v * kLanes);
     }
@@ -93,8 +97,8 @@ class alignas(64) Worker {
 
   // A query that is empty, or past the end, gets an infinite shift and so weights of zero.
   void load_stats() {
-    std::fill_n(shift_, kWidth, splat(kInfinity));
-    std::fill_n(log_sum_, kWidth, Vector{});
+    shift_.fill(splat(kInfinity));
+    log_sum_.fill(Vector{});
     for (int query = 0; query < head_.query_count(); ++query) {
       const int v = query / kLanes;
       const int lane = query % kLanes;
@@ -110,45 +114,49 @@ class alignas(64) Worker {
     }
   }
 
-  void recompute_weights(std::int64_t first, int count) const {
-    float* const weights = weights_;
-    head_.write_logits(first, count, weights);
-    const Vector shift[kWidth] = {shift_[0], shift_[1]};
-    const Vector log_sum[kWidth] = {log_sum_[0], log_sum_[1]};
-    for (int key = 0; key < count; ++key) {
-      for (int v = 0; v < kWidth; ++v) {
-        float* at = weights + key * kBlock + v * kLanes;
-        store(at, exp(load(at) - shift[v] - log_sum[v]));
-      }
-    }
+  [[gnu::noinline]] void recompute_weights(const Chunk& chunk) {
+    head_.for_each_logit(chunk, [shift = shift_, log_sum = log_sum_, weights = weights_](int key, int v, Vector logit) {
+      store(weights + key * kBlock + v * kLanes, quick_exp(logit - shift[v] - log_sum[v]));
+    });
   }
 
-  void compute_grad_scores(std::int64_t first, int count) const {
-    multiply<kWidth>({head_.values(first), head_.dim(), 1}, {grad_out_across_, kBlock}, p_.dim, count,
-                     [this, weights = weights_, to = grad_scores_](int key, int v, Vector dot) {
-                       const int at = key * kBlock + v * kLanes;
-                       store(to + at, load(weights + at) * (dot - delta_[v]));
-                     });
+  // Also adds them to `grad_bias`, a packed block. If that is null, the sums go where they are at once overwritten.
+  [[gnu::noinline]] void compute_grad_scores(const Chunk& chunk, float* grad_bias) {
+    const int* position = head_.positions(chunk.first);
+    float* const to = grad_scores_;
+    const auto sums_of = [=](int key) {
+      return grad_bias != nullptr ? grad_bias + std::int64_t{position[key]} * kBlock : to + key * kBlock;
+    };
+    const auto finish = [=, delta = delta_, weights = weights_](int key, const Vector* dots) {
+      float* sums = sums_of(key);
+      for (int v = 0; v < Width; ++v) {
+        const int at = key * kBlock + v * kLanes;
+        const Vector grad = load(weights + at) * (dots[v] - delta[v]);
+        store(sums + v * kLanes, load(sums + v * kLanes) + grad);
+        store(to + at, grad);
+      }
+    };
+    head_.multiply_tokens(head_.values(chunk.first), chunk.count, grad_out_across_, finish, sums_of);
   }
 
   // sums[key] += the sum over queries of factors[key][query] * block[query]
-  [[gnu::noinline]] void add_to_keys(float* sums, const float* factors, const float* block, int count) const {
-    add_product(sums, {factors, kBlock, 1}, block, head_.query_count(), count, head_.dim());
+  [[gnu::noinline]] void add_to_keys(float* sums, const float* factors, const float* block, const Chunk& chunk) {
+    const std::int64_t dim = head_.dim();
+    const int* position = head_.positions(chunk.first);
+    add_product([=](int key) { return sums + position[key] * dim; }, {factors, kBlock, 1}, block, head_.query_count(),
+                chunk.count, head_.dim(), head_.prefetcher());
   }
 
-  void add_to_queries(std::int64_t first, int count) const {
-    add_product(grad_q_across_, {head_.keys(first), 1, head_.dim()}, grad_scores_, count, p_.dim, kBlock);
+  [[gnu::noinline]] void add_to_queries(const Chunk& chunk) {
+    head_.sum_tokens(head_.keys(chunk.first), chunk.count, grad_scores_,
+                     [to = grad_q_across_](int at, int /*v*/, Vector sum) { store(to + at, load(to + at) + sum); });
   }
 
-  void add_to_bias(float* sums, int count) const {
-    const float* const from = grad_scores_;
-    for (int i = 0; i < count * kBlock; i += kLanes) store(sums + i, load(sums + i) + load(from + i));
-  }
-
-  void add_to_mask(float* sums, int count) const {
-    for (int key = 0; key < count; ++key) {
-      const float* line = grad_scores_ + key * kBlock;
-      sums[key] += sum_lanes(load(line) + load(line + kLanes));
+  void add_to_mask(float* sums, const Chunk& chunk) const {
+    for (int key = 0; key < chunk.count; ++key) {
+      Vector total{};
+      for (int i = 0; i < kBlock; i += kLanes) total += load(grad_scores_ + key * kBlock + i);
+      sums[head_.positions(chunk.first)[key]] += sum_lanes(total);
     }
   }
 
@@ -160,12 +168,12 @@ class alignas(64) Worker {
     }
   }
 
-  Vector shift_[kWidth] = {};
-  Vector log_sum_[kWidth] = {};
-  Vector delta_[kWidth] = {};
+  std::array<Vector, Width> shift_ = {};
+  std::array<Vector, Width> log_sum_ = {};
+  std::array<Vector, Width> delta_ = {};
   const Problem& p_;
   const Gradients& g_;
-  Head head_;
+  Head<Width> head_;
   float* weights_;
   float* grad_scores_;
   float* grad_out_;
@@ -184,7 +192,9 @@ void add_in_order(float* first, std::int64_t size, std::int64_t count, std::int6
   }
 }
 
+template <int Width>
 void backward(const Problem& p, const Gradients& g, const Context& context, Arena& arena, bool run) {
+  constexpr int kBlock = Width * kLanes;
   const std::int64_t heads = p.batch * p.rows * p.heads;
   // Without a bias gradient nothing is shared, and the planes only keep a bias in the cache.
   const std::int64_t plane_batch = g.pair_bias ? p.bias_batch() : p.batch;
@@ -195,12 +205,13 @@ void backward(const Problem& p, const Gradients& g, const Context& context, Aren
   // Enough slabs to give every thread the same number of tasks, or at least four each.
   const std::int64_t enough =
       std::min(threads / std::gcd<std::int64_t>(threads, planes), (4 * threads - 1) / planes + 1);
-  const std::int64_t slabs = g.pair_bias ? std::min(sharers, enough) : sharers;
+  // Slabs with no copy to add up are free, and more of them even out the threads.
+  const std::int64_t slabs = std::min(sharers, g.pair_bias ? enough : (32 * threads - 1) / planes + 1);
 
-  const PackedBias bias(p, arena);
+  const PackedBias<Width> bias(p, arena);
   float* bias_sums = g.pair_bias ? arena.take<float>(planes * slabs * bias.plane_size()) : nullptr;
   float* mask_sums = g.key_mask ? arena.take<float>(heads * p.keys) : nullptr;
-  std::vector<Worker> workers;
+  std::vector<Worker<Width>> workers;
   for (int i = cpu::count_workers(context, planes * slabs); i > 0; --i) workers.emplace_back(p, g, bias, arena);
   if (!run) return;
 
@@ -209,20 +220,21 @@ void backward(const Problem& p, const Gradients& g, const Context& context, Aren
     const std::int64_t plane = task / slabs;
     float* grad_bias = g.pair_bias ? bias_sums + task * bias.plane_size() : nullptr;
     if (g.pair_bias) std::fill_n(grad_bias, bias.plane_size(), 0.0F);
+    // Of batch and head, the plane gives those that it has, and the sharer the others.
+    const auto place = [&, shared_heads = p.heads / plane_heads](std::int64_t sharer) {
+      return Place{plane / plane_heads + sharer / p.rows / shared_heads, sharer % p.rows,
+                   plane % plane_heads + sharer / p.rows % shared_heads};
+    };
     for (std::int64_t sharer = task % slabs; sharer < sharers; sharer += slabs) {
-      // Of batch and head, the plane gives those that it has, and the sharer the others.
-      const std::int64_t shared_heads = p.heads / plane_heads;
-      const std::int64_t row = sharer % p.rows;
-      const std::int64_t head = plane % plane_heads + sharer / p.rows % shared_heads;
-      const std::int64_t batch = plane / plane_heads + sharer / p.rows / shared_heads;
-      float* grad_mask = g.key_mask ? mask_sums + ((batch * p.rows + row) * p.heads + head) * p.keys : nullptr;
-      workers[worker].run(batch, row, head, grad_bias, grad_mask);
+      const Place at = place(sharer);
+      float* grad_mask = g.key_mask ? mask_sums + ((at.batch * p.rows + at.row) * p.heads + at.head) * p.keys : nullptr;
+      workers[worker].run(at, sharer + slabs < sharers ? place(sharer + slabs) : at, grad_bias, grad_mask);
     }
   });
 
-  cpu::for_each_task(context, g.pair_bias ? planes * blocks_of(p) : 0, [&](std::int64_t task, int /*worker*/) {
-    const std::int64_t plane = task / blocks_of(p);
-    const std::int64_t block = task % blocks_of(p);
+  cpu::for_each_task(context, g.pair_bias ? planes * blocks_of<Width>(p) : 0, [&](std::int64_t task, int /*worker*/) {
+    const std::int64_t plane = task / blocks_of<Width>(p);
+    const std::int64_t block = task % blocks_of<Width>(p);
     float* sums = bias_sums + plane * slabs * bias.plane_size() + block * p.keys * kBlock;
     add_in_order(sums, p.keys * kBlock, slabs, bias.plane_size());
     for_each_element(bias.lines(g.pair_bias, plane, block), [=](auto& element, std::int64_t query, std::int64_t key) {
@@ -242,5 +254,6 @@ void backward(const Problem& p, const Gradients& g, const Context& context, Aren
 template <>
 void sidelong::pair::cpu_backward<sidelong::Kernel::SIDELONG_KERNEL>(const Problem& problem, const Gradients& gradients,
                                                                      const Context& context, Arena& arena, bool run) {
-  SIDELONG_LEVEL::backward(problem, gradients, context, arena, run);
+  SIDELONG_LEVEL::with_width(
+      problem, [&]<int Width>() { SIDELONG_LEVEL::backward<Width>(problem, gradients, context, arena, run); });
 }

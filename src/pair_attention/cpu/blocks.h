@@ -3,36 +3,57 @@
 #pragma once
 
 #include <algorithm>
+#include <initializer_list>
+#include <span>
 
 #include "common/arena.h"
 #include "cpu/matrix.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
+#include "cpu/quick_exp.h"
 #include "pair_attention/problem.h"
 
 namespace sidelong::pair::SIDELONG_LEVEL {
 
 using namespace cpu::SIDELONG_LEVEL;  // NOLINT(google-build-using-namespace)
 
-inline constexpr int kWidth = 2;  // vectors of queries
-inline constexpr int kBlock = kWidth * kLanes;
-// Keys. A multiple of every level's kBlockRows, whose scores and their gradients fit in L1 together.
-inline constexpr int kChunk = 96;
+// Keys. A multiple of every kBlockRows, whose scores and their gradients fit in L1 together.
+inline constexpr int kChunk = 48;
 
-inline std::int64_t blocks_of(const Problem& p) { return ceil_div(p.queries, kBlock); }
+// Calls run.operator()<Width>() with the number of vectors in a block of queries. Four take fewer loads for each
+// multiplication than two, where there are registers for them and the last block is not mostly padding.
+template <class Run>
+void with_width(const Problem& p, const Run& run) {
+  if constexpr (kVectorRegisters >= 32) {
+    if (round_up(p.queries, 4 * kLanes) * 10 <= round_up(p.queries, 2 * kLanes) * 11)
+      return run.template operator()<4>();
+  }
+  run.template operator()<2>();
+}
+
+template <int Width>
+std::int64_t blocks_of(const Problem& p) {
+  return ceil_div(p.queries, Width * kLanes);
+}
 inline int padded_dim(const Problem& p) { return round_up(p.dim, kLanes); }
 
-// The bias less its offsets, as [planes][blocks][keys][kBlock]. With no bias, one chunk of zeros serves all.
+// The bias less its offsets, as [planes][blocks][keys][kBlock]. With no bias, one key's zeros serve all.
+template <int Width>
 class PackedBias {
+  static constexpr int kBlock = Width * kLanes;
+
  public:
   PackedBias(const Problem& problem, Arena& arena)
       : p_(problem),
-        values_(arena.take<float>(p_.pair_bias ? p_.bias_planes() * plane_size() : kChunk * kBlock)),
+        values_(arena.take<float>(p_.pair_bias ? p_.bias_planes() * plane_size() : kBlock)),
         offsets_(arena.take<float>(p_.bias_planes() * p_.queries)) {}
 
-  std::int64_t plane_size() const { return blocks_of(p_) * p_.keys * kBlock; }
+  std::int64_t plane_size() const { return blocks_of<Width>(p_) * p_.keys * kBlock; }
 
-  const float* chunk(std::int64_t plane, std::int64_t block, std::int64_t key) const {
-    return p_.pair_bias ? values_ + plane * plane_size() + (block * p_.keys + key) * kBlock : values_;
+  std::int64_t key_step() const { return p_.pair_bias ? kBlock : 0; }
+
+  const float* block(std::int64_t plane, std::int64_t block) const {
+    return values_ + (plane * blocks_of<Width>(p_) + block) * p_.keys * key_step();
   }
 
   float offset(std::int64_t plane, std::int64_t query) const {
@@ -46,9 +67,9 @@ class PackedBias {
   }
 
   void pack(const Context& context) const {
-    if (!p_.pair_bias) std::fill_n(values_, kChunk * kBlock, 0.0F);
-    cpu::for_each_task(context, p_.bias_planes() * blocks_of(p_), [this](std::int64_t task, int /*worker*/) {
-      pack_block(task / blocks_of(p_), task % blocks_of(p_), values_ + task * p_.keys * kBlock);
+    if (!p_.pair_bias) std::fill_n(values_, kBlock, 0.0F);
+    cpu::for_each_task(context, p_.bias_planes() * blocks_of<Width>(p_), [this](std::int64_t task, int /*worker*/) {
+      pack_block(task / blocks_of<Width>(p_), task % blocks_of<Width>(p_), values_ + task * p_.keys * kBlock);
     });
   }
 
@@ -75,29 +96,55 @@ class PackedBias {
   float* offsets_;
 };
 
-// One worker's view of one head of one row: its keys, values and mask in float32, and a block of its queries.
+// One head of one row.
+struct Place {
+  std::int64_t batch;
+  std::int64_t row;
+  std::int64_t head;
+};
+
+// Visible keys, numbered among the visible ones.
+struct Chunk {
+  std::int64_t first;
+  int count;
+};
+
+// One worker's view of one head of one row: its visible keys with their values and mask, in float32, and a block of
+// its queries. Keys that the mask hides are left out, and cost nothing.
+template <int Width>
 class Head {
+  static constexpr int kBlock = Width * kLanes;
+
  public:
-  Head(const Problem& problem, const PackedBias& bias, Arena& arena)
+  Head(const Problem& problem, const PackedBias<Width>& bias, Arena& arena)
       : p_(problem),
         bias_(bias),
         dim_(padded_dim(problem)),
         keys_(arena.take<float>(p_.keys * dim_)),
         values_(arena.take<float>(p_.keys * dim_)),
         mask_(arena.take<float>(p_.keys)),
+        positions_(arena.take<int>(p_.keys)),
+        chunks_(arena.take<Chunk>(ceil_div(p_.keys, kChunk))),
         queries_(take_block(arena)),
         queries_across_(take_block(arena)) {}
 
   // Room for a block of tokens, as [kBlock][dim] or, "across", as [dim][kBlock].
   float* take_block(Arena& arena) const { return arena.take<float>(std::int64_t{kBlock} * dim_); }
 
-  void load_head(std::int64_t batch, std::int64_t row, std::int64_t head) {
-    batch_ = batch;
-    row_ = row;
-    head_ = head;
-    read_padded(all_keys(p_.k), keys_, p_.keys);
-    read_padded(all_keys(p_.v), values_, p_.keys);
+  void load_head(const Place& place) {
+    batch_ = place.batch;
+    row_ = place.row;
+    head_ = place.head;
     load_mask();
+    drop_hidden_keys();
+    read_visible(p_.k, keys_);
+    read_visible(p_.v, values_);
+  }
+
+  // Has these tensors' part at `place` brought to the cache while the products run.
+  void expect(const Place& place, std::initializer_list<const Strided*> tensors) {
+    prefetcher_.clear();
+    for (const Strided* tensor : tensors) prefetcher_.add(*tensor, tensor->offset(place.batch, place.row, place.head));
   }
 
   void load_block(std::int64_t block) {
@@ -112,6 +159,9 @@ class Head {
   const float* queries() const { return queries_; }
   const float* keys(std::int64_t first) const { return keys_ + first * dim_; }
   const float* values(std::int64_t first) const { return values_ + first * dim_; }
+  Prefetcher& prefetcher() { return prefetcher_; }
+  std::span<const Chunk> chunks() const { return {chunks_, chunk_count_}; }
+  const int* positions(std::int64_t first) const { return positions_ + first; }  // among all keys
 
   // What a query's stats lack of its log-sum-exp.
   double offset(int query) const { return double{mask_offset_} + bias_.offset(plane(), block_ * kBlock + query); }
@@ -123,26 +173,46 @@ class Head {
   float* of_query(const Strided& tensor, int query) const {
     return tensor.at<float>(batch_, row_, head_, block_ * kBlock + query);
   }
-  void read_block(const Strided& tensor, float* to) const { read_padded(block_of(tensor), to, kBlock); }
+  void read_block(const Strided& tensor, float* to) const {
+    if (query_count() < kBlock || p_.dim < dim_) std::fill_n(to, kBlock * dim_, 0.0F);
+    read(block_of(tensor), to, dim_);
+  }
 
-  // Writes the logits of `count` keys as [count][kBlock]. Both passes use this one copy of the code, so that
-  // they get the same bits.
-  [[gnu::noinline]] void write_logits(std::int64_t first, int count, float* logits) const {
-    const float* bias = bias_.chunk(plane(), block_, first);
-    const float* mask = mask_ + first;
+  // Calls finish(key, its products with a block that lies across) for `count` keys or values.
+  template <class Finish, class Needs>
+  [[gnu::always_inline]] void multiply_tokens(const float* tokens, int count, const float* across, const Finish& finish,
+                                              const Needs& needs) {
+    multiply<Width>({tokens, dim_, 1}, {across, kBlock}, p_.dim, count, prefetcher_, finish, needs);
+  }
+
+  // Sums `count` keys or values, weighted by [count][kBlock] factors, into a block that lies across. Calls
+  // finish(offset in that block, v, vector).
+  template <class Finish>
+  [[gnu::always_inline]] void sum_tokens(const float* tokens, int count, const float* factors, const Finish& finish) {
+    multiply<Width>({tokens, 1, dim_}, {factors, kBlock}, count, p_.dim, prefetcher_,
+                    [&](int channel, const Vector* sums) {
+                      for (int v = 0; v < Width; ++v) finish(channel * kBlock + v * kLanes, v, sums[v]);
+                    });
+  }
+
+  // Calls finish(key, v, logits) over a chunk. Both passes use this, so that they get the same bits.
+  template <class Finish>
+  [[gnu::always_inline]] void for_each_logit(const Chunk& chunk, const Finish& finish) {
+    const float* bias = bias_.block(plane(), block_);
+    const std::int64_t step = bias_.key_step();
+    const float* mask = mask_ + chunk.first;
+    const int* position = positions(chunk.first);
     const float scale = p_.scale;
-    multiply<kWidth>({keys(first), dim_, 1}, {queries_across_, kBlock}, p_.dim, count, [=](int key, int v, Vector dot) {
-      const int at = key * kBlock + v * kLanes;
-      store(logits + at, dot * scale + (load(bias + at) + mask[key]));
-    });
+    const auto bias_of = [=](int key) { return bias + position[key] * step; };
+    const auto add_terms = [=](int key, const Vector* dots) {
+      const float* line = bias_of(key);
+      const float added = mask[key];
+      for (int v = 0; v < Width; ++v) finish(key, v, dots[v] * scale + (load(line + v * kLanes) + added));
+    };
+    multiply_tokens(keys(chunk.first), chunk.count, queries_across_, add_terms, bias_of);
   }
 
  private:
-  void read_padded(const Window& from, float* to, std::int64_t tokens) const {
-    if (from.rows < tokens || p_.dim < dim_) std::fill_n(to, tokens * dim_, 0.0F);
-    read(from, to, dim_);
-  }
-
   void load_mask() {
     const Strided& mask = p_.key_mask;
     mask_offset_ = 0;
@@ -159,19 +229,49 @@ class Head {
     }
   }
 
+  // A chunk is what remains of kChunk keys, so sums round as they do under a mask that is merely very low.
+  void drop_hidden_keys() {
+    std::int64_t visible = 0;
+    chunk_count_ = 0;
+    for (std::int64_t start = 0; start < p_.keys; start += kChunk) {
+      const std::int64_t first = visible;
+      for (std::int64_t key = start; key < std::min(start + kChunk, p_.keys); ++key) {
+        positions_[visible] = static_cast<int>(key);
+        mask_[visible] = mask_[key];
+        visible += mask_[key] != -kInfinity ? 1 : 0;
+      }
+      if (visible > first) chunks_[chunk_count_++] = {first, static_cast<int>(visible - first)};
+    }
+    visible_ = visible;
+  }
+
+  void read_visible(const Strided& tensor, float* to) const {
+    Window window = all_keys(tensor);
+    window.rows = visible_;
+    for_each_element(
+        window,
+        [to, dim = dim_](auto element, std::int64_t key, std::int64_t c) { to[key * dim + c] = cpu::widen(element); },
+        [positions = positions_](std::int64_t key) { return positions[key]; });
+  }
+
   const Problem& p_;
-  const PackedBias& bias_;
+  const PackedBias<Width>& bias_;
   int dim_;
   float* keys_;
   float* values_;
   float* mask_;
+  int* positions_;
+  Chunk* chunks_;
   float* queries_;
   float* queries_across_;
   std::int64_t batch_ = 0;
   std::int64_t row_ = 0;
   std::int64_t head_ = 0;
   std::int64_t block_ = 0;
+  std::int64_t visible_ = 0;
+  std::size_t chunk_count_ = 0;
   float mask_offset_ = 0;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace sidelong::pair::SIDELONG_LEVEL

@@ -1,4 +1,5 @@
-// The forward pass on a CPU. A task is one head of one row, or a share of its queries when heads are few.
+// The forward pass on a CPU. A task is a series of heads, or a share of one head's queries when heads are few.
+#include <array>
 #include <cmath>
 #include <vector>
 
@@ -8,9 +9,12 @@
 namespace sidelong::pair::SIDELONG_LEVEL {
 namespace {
 
+template <int Width>
 class alignas(64) Worker {
+  static constexpr int kBlock = Width * kLanes;
+
  public:
-  Worker(const Problem& problem, const PackedBias& bias, Arena& arena)
+  Worker(const Problem& problem, const PackedBias<Width>& bias, Arena& arena)
       : p_(problem),
         head_(problem, bias, arena),
         weights_(arena.take<float>(std::int64_t{kChunk} * kBlock)),
@@ -18,57 +22,56 @@ class alignas(64) Worker {
         out_(head_.take_block(arena)),
         gate_(head_.take_block(arena)) {}
 
-  void run(std::int64_t batch, std::int64_t row, std::int64_t head, std::int64_t first_block, std::int64_t step) {
-    head_.load_head(batch, row, head);
-    for (std::int64_t block = first_block; block < blocks_of(p_); block += step) {
+  // `next` is the place of the next call, as a hint.
+  void run(const Place& place, const Place& next, std::int64_t first_block, std::int64_t step) {
+    head_.load_head(place);
+    head_.expect(next, {&p_.k, &p_.v, &p_.q, &p_.gate, &p_.out});
+    for (std::int64_t block = first_block; block < blocks_of<Width>(p_); block += step) {
       head_.load_block(block);
       std::fill_n(out_across_, kBlock * head_.dim(), 0.0F);
-      std::fill_n(largest_, kWidth, splat(-kInfinity));
-      std::fill_n(sum_, kWidth, Vector{});
-      for (std::int64_t key = 0; key < p_.keys; key += kChunk) {
-        add_chunk(key, static_cast<int>(std::min<std::int64_t>(kChunk, p_.keys - key)));
-      }
+      largest_.fill(splat(-kInfinity));
+      sum_.fill(Vector{});
+      for (const Chunk& chunk : head_.chunks()) add_chunk(chunk);
       write_out();
       write_stats();
     }
   }
 
  private:
-  void add_chunk(std::int64_t first, int count) {
+  [[gnu::noinline]] void add_chunk(const Chunk& chunk) {
+    const auto [first, count] = chunk;
     float* const weights = weights_;
-    head_.write_logits(first, count, weights);
-    Vector largest[kWidth] = {largest_[0], largest_[1]};
-    for (int key = 0; key < count; ++key) {
-      for (int v = 0; v < kWidth; ++v) largest[v] = max(load(weights + key * kBlock + v * kLanes), largest[v]);
-    }
-    Vector shift[kWidth];
-    for (int v = 0; v < kWidth; ++v) shift[v] = largest[v] == -kInfinity ? Vector{} : largest[v];
+    auto largest = largest_;
+    head_.for_each_logit(chunk, [&largest, weights](int key, int v, Vector logit) {
+      store(weights + key * kBlock + v * kLanes, logit);
+      largest[v] = max(logit, largest[v]);
+    });
+    Vector shift[Width];
+    for (int v = 0; v < Width; ++v) shift[v] = largest[v] == -kInfinity ? Vector{} : largest[v];
 
-    Vector added[kWidth] = {};
+    Vector added[Width] = {};
     for (int key = 0; key < count; ++key) {
-      for (int v = 0; v < kWidth; ++v) {
+      for (int v = 0; v < Width; ++v) {
         float* at = weights + key * kBlock + v * kLanes;
-        const Vector weight = exp(load(at) - shift[v]);
+        const Vector weight = quick_exp(load(at) - shift[v]);
         store(at, weight);
         added[v] += weight;
       }
     }
-    Vector decay[kWidth];
-    for (int v = 0; v < kWidth; ++v) {
-      decay[v] = exp(largest_[v] - shift[v]);
+    Vector decay[Width];
+    for (int v = 0; v < Width; ++v) {
+      decay[v] = quick_exp(largest_[v] - shift[v]);
       sum_[v] = sum_[v] * decay[v] + added[v];
       largest_[v] = largest[v];
     }
-    multiply<kWidth>({head_.values(first), 1, head_.dim()}, {weights, kBlock}, count, p_.dim,
-                     [&decay, out = out_across_](int channel, int v, Vector product) {
-                       float* at = out + channel * kBlock + v * kLanes;
-                       store(at, load(at) * decay[v] + product);
-                     });
+    head_.sum_tokens(head_.values(first), count, weights, [&decay, out = out_across_](int at, int v, Vector sum) {
+      store(out + at, load(out + at) * decay[v] + sum);
+    });
   }
 
   void write_out() {
     const int dim = head_.dim();
-    for (int v = 0; v < kWidth; ++v) {
+    for (int v = 0; v < Width; ++v) {
       const Vector inverse = sum_[v] == 0 ? Vector{} : 1 / sum_[v];
       for (int channel = 0; channel < p_.dim; ++channel) {
         float* at = out_across_ + channel * kBlock + v * kLanes;
@@ -94,11 +97,11 @@ class alignas(64) Worker {
         std::copy_n(mean, dim, out);
         continue;
       }
-      for (int channel = 0; channel < dim; channel += kLanes) {
-        Vector total{};
-        for (std::int64_t key = 0; key < p_.keys; ++key) total += load(head_.values(key) + channel);
-        store(out + channel, total / static_cast<float>(p_.keys));
-      }
+      std::fill_n(out, dim, 0.0F);
+      for_each_element(head_.all_keys(p_.v), [out](auto element, std::int64_t /*key*/, std::int64_t channel) {
+        out[channel] += cpu::widen(element);
+      });
+      for (int channel = 0; channel < dim; ++channel) out[channel] /= static_cast<float>(p_.keys);
       mean = out;
     }
   }
@@ -121,31 +124,41 @@ class alignas(64) Worker {
     }
   }
 
-  Vector largest_[kWidth] = {};
-  Vector sum_[kWidth] = {};
+  std::array<Vector, Width> largest_ = {};
+  std::array<Vector, Width> sum_ = {};
   const Problem& p_;
-  Head head_;
+  Head<Width> head_;
   float* weights_;
   float* out_across_;
   float* out_;
   float* gate_;
 };
 
+template <int Width>
 void forward(const Problem& p, const Context& context, Arena& arena, bool run) {
   constexpr int kTasksPerThread = 4;
+  constexpr int kLongestSeries = 16;  // all but the first are prefetched; longer ones leave threads idle at the end
   const std::int64_t heads = p.batch * p.rows * p.heads;
-  const std::int64_t wanted = std::int64_t{kTasksPerThread} * cpu::count_workers(context, heads * blocks_of(p));
-  const std::int64_t shares = std::clamp<std::int64_t>(wanted / heads, 1, blocks_of(p));
-  const PackedBias bias(p, arena);
-  std::vector<Worker> workers;
-  for (int i = cpu::count_workers(context, heads * shares); i > 0; --i) workers.emplace_back(p, bias, arena);
+  const std::int64_t wanted = std::int64_t{kTasksPerThread} * cpu::count_workers(context, heads * blocks_of<Width>(p));
+  const std::int64_t shares = std::clamp<std::int64_t>(wanted / heads, 1, blocks_of<Width>(p));
+  const std::int64_t series = std::clamp<std::int64_t>(heads / (kTasksPerThread * wanted), 1, kLongestSeries);
+  const std::int64_t tasks = (heads + series - 1) / series * shares;
+  const PackedBias<Width> bias(p, arena);
+  std::vector<Worker<Width>> workers;
+  for (int i = cpu::count_workers(context, tasks); i > 0; --i) workers.emplace_back(p, bias, arena);
   if (!run) return;
 
   bias.pack(context);
   // Rows count faster than heads, so that a plane of the bias stays in the cache.
-  cpu::for_each_task(context, heads * shares, [&](std::int64_t task, int worker) {
-    const std::int64_t index = task / shares;
-    workers[worker].run(index / p.rows / p.heads, index % p.rows, index / p.rows % p.heads, task % shares, shares);
+  const auto place = [&](std::int64_t index) {
+    return Place{index / p.rows / p.heads, index % p.rows, index / p.rows % p.heads};
+  };
+  cpu::for_each_task(context, tasks, [&](std::int64_t task, int worker) {
+    const std::int64_t first = task / shares * series;
+    const std::int64_t last = std::min(first + series, heads) - 1;
+    for (std::int64_t index = first; index <= last; ++index) {
+      workers[worker].run(place(index), place(std::min(index + 1, last)), task % shares, shares);
+    }
   });
 }
 
@@ -155,5 +168,6 @@ void forward(const Problem& p, const Context& context, Arena& arena, bool run) {
 template <>
 void sidelong::pair::cpu_forward<sidelong::Kernel::SIDELONG_KERNEL>(const Problem& problem, const Context& context,
                                                                     Arena& arena, bool run) {
-  SIDELONG_LEVEL::forward(problem, context, arena, run);
+  SIDELONG_LEVEL::with_width(problem,
+                             [&]<int Width>() { SIDELONG_LEVEL::forward<Width>(problem, context, arena, run); });
 }
