@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <type_traits>
 #include <utility>
 
 #include "cpu/convert.h"
@@ -27,31 +28,34 @@ struct Vectors {
 
 // The sums of a block, the vectors of b and one broadcast element of a must all stay in registers.
 template <int Width>
-inline constexpr int kBlockRows = std::min(12, (kVectorRegisters - Width - 2) / Width);
+inline constexpr int kBlockRows = std::min(8, (kVectorRegisters - Width - 2) / Width);
 
 // Calls finish(row, the Width vectors of that row of a b) for rows `row` to `end`. If that reads a stretch of memory
-// from needs(row) on, the stretch is brought to L1 during the product.
+// from needs(row) on, the stretch may be brought to L1 during the product. The prefetcher may be null.
 template <int Width, int Rows = kBlockRows<Width>, class Finish, class Needs = std::nullptr_t>
-[[gnu::always_inline]] inline void multiply(Scalars a, Vectors b, int depth, int end, Prefetcher& prefetcher,
+[[gnu::always_inline]] inline void multiply(Scalars a, Vectors b, int depth, int end, Prefetcher* prefetcher,
                                             const Finish& finish, const Needs& needs = {}, int row = 0) {
   // Two blocks of four rows are faster than one of six and one of two.
   for (; row + Rows <= end && (Rows != 6 || end - row != 8); row += Rows) {
-    prefetcher.advance();
+    if (prefetcher != nullptr) prefetcher->advance();
     Vector sums[Rows][Width] = {};
     const float* from_a = a.data + row * a.row_step;
     const float* from_b = b.data;
     for (int i = 0; i < depth; ++i, from_a += a.sum_step, from_b += b.sum_step) {
-      if constexpr (!std::is_null_pointer_v<Needs>) __builtin_prefetch(needs(row) + std::ptrdiff_t{i} * kLanes);
+      // Narrower blocks read too few cache lines for this to pay.
+      if constexpr (Width > 2 && !std::is_null_pointer_v<Needs>) {
+        __builtin_prefetch(needs(row) + i * kLanes);
+      }
       Vector vectors[Width];
 #pragma GCC unroll 4
       for (int v = 0; v < Width; ++v) vectors[v] = load(from_b + v * kLanes);
-#pragma GCC unroll 12
+#pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
         for (int v = 0; v < Width; ++v) sums[r][v] += from_a[r * a.row_step] * vectors[v];
       }
     }
-#pragma GCC unroll 12
+#pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) finish(row + r, sums[r]);
   }
   if constexpr (Rows > 1) {
@@ -59,19 +63,17 @@ template <int Width, int Rows = kBlockRows<Width>, class Finish, class Needs = s
   }
 }
 
-// Adds each row of a b to the floats at row_of_sums(row). The rows of b are `columns` long, a multiple of kLanes.
-template <class RowOfSums>
-[[gnu::always_inline]] inline void add_product(const RowOfSums& row_of_sums, Scalars a, const float* b, int depth,
-                                               int rows, int columns, Prefetcher& prefetcher) {
+// c += a b, where the rows of b and c are `columns` long, a multiple of kLanes.
+[[gnu::always_inline]] inline void add_product(float* c, Scalars a, const float* b, int depth, int rows, int columns) {
   int column = 0;
   const auto add = [&]<int Width>(int row, const Vector(&sums)[Width]) {
-    float* to = row_of_sums(row) + column;
+    float* to = c + std::int64_t{row} * columns + column;
     for (int v = 0; v < Width; ++v) store(to + v * kLanes, load(to + v * kLanes) + sums[v]);
   };
   for (; column + 2 * kLanes <= columns; column += 2 * kLanes) {
-    multiply<2>(a, {b + column, columns}, depth, rows, prefetcher, add);
+    multiply<2>(a, {b + column, columns}, depth, rows, nullptr, add);
   }
-  if (column < columns) multiply<1>(a, {b + column, columns}, depth, rows, prefetcher, add);
+  if (column < columns) multiply<1>(a, {b + column, columns}, depth, rows, nullptr, add);
 }
 
 // Part of a tensor's last two axes, from `offset`.

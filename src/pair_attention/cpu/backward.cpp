@@ -22,8 +22,8 @@ class alignas(64) Worker {
       : p_(problem),
         g_(gradients),
         head_(problem, bias, arena),
-        weights_(arena.take<float>(std::int64_t{kChunk} * kBlock)),
-        grad_scores_(arena.take<float>(std::int64_t{kChunk} * kBlock)),
+        weights_(arena.take<float>(std::int64_t{kChunk<Width>} * kBlock)),
+        grad_scores_(arena.take<float>(std::int64_t{kChunk<Width>} * kBlock)),
         grad_out_(head_.take_block(arena)),
         grad_out_across_(head_.take_block(arena)),
         grad_q_across_(head_.take_block(arena)),
@@ -61,8 +61,12 @@ class alignas(64) Worker {
         write(head_.block_of(g_.q), spare_[0], dim, p_.scale);
       }
     }
-    if (g_.k) write(head_.all_keys(g_.k), grad_k_, dim, p_.scale);
+    if (g_.k) {
+      head_.restore_hidden_keys(grad_k_);
+      write(head_.all_keys(g_.k), grad_k_, dim, p_.scale);
+    }
     if (g_.v) {
+      head_.restore_hidden_keys(grad_v_);
       if (p_.empty_is_mean) share_empty_queries_among_keys();
       write(head_.all_keys(g_.v), grad_v_, dim);
     }
@@ -115,9 +119,14 @@ class alignas(64) Worker {
   }
 
   [[gnu::noinline]] void recompute_weights(const Chunk& chunk) {
-    head_.for_each_logit(chunk, [shift = shift_, log_sum = log_sum_, weights = weights_](int key, int v, Vector logit) {
-      store(weights + key * kBlock + v * kLanes, quick_exp(logit - shift[v] - log_sum[v]));
-    });
+    float* const weights = weights_;
+    head_.for_each_logit(chunk,
+                         [=](int key, int v, Vector logit) { store(weights + key * kBlock + v * kLanes, logit); });
+    const auto shift = shift_;
+    const auto log_sum = log_sum_;
+    for (float *at = weights, *end = weights + chunk.count * kBlock; at < end;) {
+      for (int v = 0; v < Width; ++v, at += kLanes) store(at, quick_exp(load(at) - shift[v] - log_sum[v]));
+    }
   }
 
   // Also adds them to `grad_bias`, a packed block. If that is null, the sums go where they are at once overwritten.
@@ -140,11 +149,9 @@ class alignas(64) Worker {
   }
 
   // sums[key] += the sum over queries of factors[key][query] * block[query]
-  [[gnu::noinline]] void add_to_keys(float* sums, const float* factors, const float* block, const Chunk& chunk) {
-    const std::int64_t dim = head_.dim();
-    const int* position = head_.positions(chunk.first);
-    add_product([=](int key) { return sums + position[key] * dim; }, {factors, kBlock, 1}, block, head_.query_count(),
-                chunk.count, head_.dim(), head_.prefetcher());
+  [[gnu::noinline]] void add_to_keys(float* sums, const float* factors, const float* block, const Chunk& chunk) const {
+    const int dim = head_.dim();
+    add_product(sums + chunk.first * dim, {factors, kBlock, 1}, block, head_.query_count(), chunk.count, dim);
   }
 
   [[gnu::noinline]] void add_to_queries(const Chunk& chunk) {

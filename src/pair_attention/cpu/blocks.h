@@ -18,15 +18,16 @@ namespace sidelong::pair::SIDELONG_LEVEL {
 using namespace cpu::SIDELONG_LEVEL;  // NOLINT(google-build-using-namespace)
 
 // Keys. A multiple of every kBlockRows, whose scores and their gradients fit in L1 together.
-inline constexpr int kChunk = 48;
+template <int Width>
+inline constexpr int kChunk = 192 / Width;
 
 // Calls run.operator()<Width>() with the number of vectors in a block of queries. Four take fewer loads for each
-// multiplication than two, where there are registers for them and the last block is not mostly padding.
+// multiplication than two. They need the registers, a block that leaves room in L1, and little more padding.
 template <class Run>
 void with_width(const Problem& p, const Run& run) {
   if constexpr (kVectorRegisters >= 32) {
-    if (round_up(p.queries, 4 * kLanes) * 10 <= round_up(p.queries, 2 * kLanes) * 11)
-      return run.template operator()<4>();
+    const bool fits = round_up(p.queries, 4 * kLanes) * 10 <= round_up(p.queries, 2 * kLanes) * 11;
+    if (fits && p.dim <= 64) return run.template operator()<4>();
   }
   run.template operator()<2>();
 }
@@ -35,6 +36,7 @@ template <int Width>
 std::int64_t blocks_of(const Problem& p) {
   return ceil_div(p.queries, Width * kLanes);
 }
+
 inline int padded_dim(const Problem& p) { return round_up(p.dim, kLanes); }
 
 // The bias less its offsets, as [planes][blocks][keys][kBlock]. With no bias, one key's zeros serve all.
@@ -124,7 +126,7 @@ class Head {
         values_(arena.take<float>(p_.keys * dim_)),
         mask_(arena.take<float>(p_.keys)),
         positions_(arena.take<int>(p_.keys)),
-        chunks_(arena.take<Chunk>(ceil_div(p_.keys, kChunk))),
+        chunks_(arena.take<Chunk>(ceil_div(p_.keys, kChunk<Width>))),
         queries_(take_block(arena)),
         queries_across_(take_block(arena)) {}
 
@@ -159,7 +161,6 @@ class Head {
   const float* queries() const { return queries_; }
   const float* keys(std::int64_t first) const { return keys_ + first * dim_; }
   const float* values(std::int64_t first) const { return values_ + first * dim_; }
-  Prefetcher& prefetcher() { return prefetcher_; }
   std::span<const Chunk> chunks() const { return {chunks_, chunk_count_}; }
   const int* positions(std::int64_t first) const { return positions_ + first; }  // among all keys
 
@@ -178,18 +179,29 @@ class Head {
     read(block_of(tensor), to, dim_);
   }
 
+  // Moves each visible key's line of [keys][dim] to the key's position, and gives the hidden keys zeros.
+  void restore_hidden_keys(float* tokens) const {
+    for (std::int64_t key = p_.keys - 1, visible = visible_ - 1; key > visible; --key) {
+      const bool hidden = visible < 0 || positions_[visible] != key;
+      for (int c = 0; c < dim_; c += kLanes) {
+        store(tokens + key * dim_ + c, hidden ? Vector{} : load(tokens + visible * dim_ + c));
+      }
+      if (!hidden) --visible;
+    }
+  }
+
   // Calls finish(key, its products with a block that lies across) for `count` keys or values.
   template <class Finish, class Needs>
   [[gnu::always_inline]] void multiply_tokens(const float* tokens, int count, const float* across, const Finish& finish,
                                               const Needs& needs) {
-    multiply<Width>({tokens, dim_, 1}, {across, kBlock}, p_.dim, count, prefetcher_, finish, needs);
+    multiply<Width>({tokens, dim_, 1}, {across, kBlock}, p_.dim, count, &prefetcher_, finish, needs);
   }
 
   // Sums `count` keys or values, weighted by [count][kBlock] factors, into a block that lies across. Calls
   // finish(offset in that block, v, vector).
   template <class Finish>
   [[gnu::always_inline]] void sum_tokens(const float* tokens, int count, const float* factors, const Finish& finish) {
-    multiply<Width>({tokens, 1, dim_}, {factors, kBlock}, count, p_.dim, prefetcher_,
+    multiply<Width>({tokens, 1, dim_}, {factors, kBlock}, count, p_.dim, &prefetcher_,
                     [&](int channel, const Vector* sums) {
                       for (int v = 0; v < Width; ++v) finish(channel * kBlock + v * kLanes, v, sums[v]);
                     });
@@ -233,9 +245,9 @@ class Head {
   void drop_hidden_keys() {
     std::int64_t visible = 0;
     chunk_count_ = 0;
-    for (std::int64_t start = 0; start < p_.keys; start += kChunk) {
+    for (std::int64_t start = 0; start < p_.keys; start += kChunk<Width>) {
       const std::int64_t first = visible;
-      for (std::int64_t key = start; key < std::min(start + kChunk, p_.keys); ++key) {
+      for (std::int64_t key = start; key < std::min(start + kChunk<Width>, p_.keys); ++key) {
         positions_[visible] = static_cast<int>(key);
         mask_[visible] = mask_[key];
         visible += mask_[key] != -kInfinity ? 1 : 0;

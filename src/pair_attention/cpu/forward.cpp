@@ -17,7 +17,7 @@ class alignas(64) Worker {
   Worker(const Problem& problem, const PackedBias<Width>& bias, Arena& arena)
       : p_(problem),
         head_(problem, bias, arena),
-        weights_(arena.take<float>(std::int64_t{kChunk} * kBlock)),
+        weights_(arena.take<float>(std::int64_t{kChunk<Width>} * kBlock)),
         out_across_(head_.take_block(arena)),
         out_(head_.take_block(arena)),
         gate_(head_.take_block(arena)) {}
