@@ -9,14 +9,15 @@ namespace {
 class Launch {
  public:
   Launch(const Grid& grid, const Queue& queue) {
-    cluster_.id = cudaLaunchAttributeClusterDimension;
-    cluster_.val.clusterDim = {1, static_cast<unsigned>(grid.blocks_y), 1};
+    if (grid.clustered) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {1, static_cast<unsigned>(grid.blocks_y), 1};
+    }
+    if (grid.early) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
     config_.gridDim = dim3(static_cast<unsigned>(grid.blocks), grid.blocks_y);
     config_.blockDim = dim3(grid.threads, grid.threads_y);
     config_.dynamicSmemBytes = grid.shared_bytes;
     config_.stream = static_cast<cudaStream_t>(queue.stream);
-    config_.attrs = &cluster_;
-    config_.numAttrs = grid.clustered ? 1 : 0;
+    config_.attrs = attributes_;
   }
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
@@ -24,7 +25,12 @@ class Launch {
   const cudaLaunchConfig_t& config() const { return config_; }
 
  private:
-  cudaLaunchAttribute cluster_{};
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    attributes_[config_.numAttrs].id = id;
+    return attributes_[config_.numAttrs++].val;
+  }
+
+  cudaLaunchAttribute attributes_[2]{};
   cudaLaunchConfig_t config_{};
 };
 

@@ -36,6 +36,7 @@ struct Grid {
   int threads_y = 1;
   int blocks_y = 1;
   bool clustered = false;  // the blocks along y are a cluster
+  bool early = false;      // Hopper only: it may start before the kernel ahead of it ends; see cuda/overlap.cuh
 };
 
 // Enough blocks for a grid-stride loop over `count` elements.

@@ -6,6 +6,7 @@
 #include <cuda/ptx>
 
 #include "cuda/numeric.cuh"
+#include "cuda/overlap.cuh"
 #include "cuda/runtime.cuh"
 
 namespace sidelong::cuda {

@@ -56,7 +56,7 @@ void cpu_forward(const Forward& problem, const Context& context);
 template <Kernel Level>
 void cpu_backward(const Backward& problem, const Context& context, Arena& arena, bool run);
 
-void gpu_forward(const Forward& problem, const cuda::Queue& queue);
+void gpu_forward(const Forward& problem, Kernel kernel, const cuda::Queue& queue);
 void gpu_backward(const Backward& problem, Kernel kernel, const cuda::Queue& queue, Arena& arena, bool run);
 
 }  // namespace sidelong::residual

@@ -14,7 +14,7 @@ void forward(std::string_view operation, const residual::Forward& p, Device devi
   const Target target(operation, device, context);
   if (p.rows == 0 || p.hidden == 0) return;
   target.run([&]<Kernel Level>() { residual::cpu_forward<Level>(p, context); },
-             [&](const auto& queue) { residual::gpu_forward(p, queue); });
+             [&](const auto& queue) { residual::gpu_forward(p, target.kernel, queue); });
 }
 
 auto backward_pass(std::string_view operation, const residual::Backward& p, Device device, const Context& context) {

@@ -160,6 +160,7 @@ __global__ __launch_bounds__(kFinishWarps* cuda::kWarpSize, 2) void finish_kerne
                                                                                   const Partials partials) {
   __shared__ __align__(16) float by_warp[kFinishWarps][kFinishColumns];
   const int which = static_cast<int>(blockIdx.y);
+  cuda::wait_for_last_kernel();
   if (!p.wants(which)) return;
   const int first = static_cast<int>(blockIdx.x) * kFinishColumns;
   const int width = round_up(p.hidden, kSlot);
@@ -225,7 +226,8 @@ void gpu_backward(const Backward& problem, Kernel kernel, const cuda::Queue& que
   const cuda::Grid columns{.blocks = ceil_div(p.hidden, kFinishColumns),
                            .threads = cuda::kWarpSize,
                            .threads_y = kFinishWarps,
-                           .blocks_y = kColumnSums};
+                           .blocks_y = kColumnSums,
+                           .early = hopper};
   cuda::launch(finish_kernel, columns, queue, p, partials);
 }
 

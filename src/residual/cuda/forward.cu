@@ -35,6 +35,7 @@ template <Access How>
 __global__ __launch_bounds__(kAddThreads) void add_kernel(const __grid_constant__ Forward p, const Divisor slots) {
   std::int64_t row = cuda::grid_thread();
   const int column = static_cast<int>(slots.divide(row)) * kSlot;
+  cuda::wait_for_last_kernel();
   if (row >= p.rows) return;
   Values total;
   sum_terms<How, kMaxTerms>(p.terms, row, column, p.hidden - column, total);
@@ -69,6 +70,7 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads,
     return kept + index * (wide ? 2 : 1) * threads + threadIdx.y * blockDim.x + threadIdx.x;
   };
 
+  cuda::wait_for_last_kernel();
   ThreadMoments moments;
   const auto total = Line<How>::of(p.total, row);
   for (int column = Team::rank() * kSlot, index = 0; column < hidden; column += step, ++index) {
@@ -117,6 +119,7 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, 2) void narrow_norm_kernel(c
   cuda::Slot<T> added[kTeamSlots];
   const Row first_row = Row::of(first.tensor, row);
   const Row second_row = Row::of(second.tensor, row);
+  cuda::wait_for_last_kernel();
   for_each_team_slot(hidden, [&](int s, int column) {
     first_row.load(kept[s], column);
     second_row.load(added[s], column);
@@ -153,17 +156,20 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, 2) void narrow_norm_kernel(c
 
 }  // namespace
 
-void gpu_forward(const Forward& problem, const cuda::Queue& queue) {
+void gpu_forward(const Forward& problem, Kernel kernel, const cuda::Queue& queue) {
   const Forward& p = problem;
   const cuda::DeviceGuard guard(queue.device);
   const int slots = ceil_div(p.hidden, kSlot);
   const bool aligned = all_aligned(p, p.terms, {&p.bias, &p.normed});
+  const bool early = kernel == Kernel::kSm90;
   if (!p.weight) {
     cuda::launch(aligned ? add_kernel<Access::kAligned> : add_kernel<Access::kAny>,
-                 {ceil_div(p.rows * slots, kAddThreads), kAddThreads}, queue, p, Divisor(slots));
+                 {.blocks = ceil_div(p.rows * slots, kAddThreads), .threads = kAddThreads, .early = early}, queue, p,
+                 Divisor(slots));
     return;
   }
   cuda::Grid grid = cuda::team_grid(p.rows, ceil_div(slots, kTeamSlots), 1);
+  grid.early = early;
   const auto& terms = p.terms.list;
   if (aligned && p.terms.count >= 2 && is_narrow(p, {&p.normed, &terms[0].tensor, &terms[1].tensor})) {
     const bool half = p.total.type == DataType::kFloat16;

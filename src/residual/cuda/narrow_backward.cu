@@ -159,6 +159,7 @@ template <class T>
 __global__ __launch_bounds__(kThreads, 1) void narrow_backward_kernel(const __grid_constant__ Backward p,
                                                                       float* partials) {
   cuda::TeamReducer<Sums> reduce(false);
+  cuda::wait_for_last_kernel();
   Walker<T> walker(p);
   // All teams of a block take the same number of steps, as they share its barrier.
   for (std::int64_t row = Team::index(); row - threadIdx.y < p.rows; row += Team::count()) {
@@ -171,6 +172,7 @@ __global__ __launch_bounds__(kThreads, 1) void narrow_backward_kernel(const __gr
     walker.prefetch(p.grad_normed, next);
     walker.end_row(row, all);
   }
+  cuda::let_next_kernel_start();
   walker.sums().write(partials);
 }
 
@@ -194,6 +196,7 @@ bool suits_narrow_backward(const Backward& p) {
 Partials run_narrow_backward(const Backward& p, const cuda::Queue& queue, Arena& arena, bool run) {
   cuda::Grid grid = cuda::team_grid(p.rows, ceil_div(p.hidden / kSlot, kTeamSlots), 1);
   grid.threads_y = kThreads / grid.threads;
+  grid.early = true;
   grid.blocks = count_blocks(ceil_div(p.rows, grid.threads_y), queue.multiprocessors);
   for (int which = 0; which < kColumnSums; ++which)
     grid.shared_bytes += p.wants(which) ? kSumVectors * sizeof(float4) : 0;
