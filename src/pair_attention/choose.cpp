@@ -24,6 +24,8 @@ Kernel choose_kernel(const Problem& problem, const Hardware& hardware, std::stri
     }
     kernel = Kernel::kSm80;
   }
+  // Hopper's blocks take several rows that share a bias, which they repack. sm80 reads it in place.
+  if (forced.empty() && problem.rows == 1 && (problem.batch == 1 || problem.bias_batch() > 1)) kernel = Kernel::kSm80;
   // Blocks are numbered in 32 bits. Their scratch memory alone would pass 500 GB at this limit.
   constexpr double kMaxTiles = 1 << 29;
   const std::int64_t tiles = ceil_div(std::max(problem.queries, problem.keys), 64);

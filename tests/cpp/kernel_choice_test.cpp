@@ -43,6 +43,18 @@ TEST(KernelChoice, AmpereTakesTheRest) {
   }
 }
 
+TEST(KernelChoice, AmpereTakesABiasThatServesOneRow) {
+  Problem p = problem(DataType::kBFloat16, 32);
+  p.rows = 1;
+  p.pair_bias.shape[0] = 1;
+  EXPECT_EQ(choose_kernel(p, gpu(90), ""), Kernel::kSm90);  // the batch shares it
+  p.pair_bias.shape[0] = p.batch;
+  EXPECT_EQ(choose_kernel(p, gpu(90), ""), Kernel::kSm80);
+  EXPECT_EQ(choose_kernel(p, gpu(90), "sm90"), Kernel::kSm90);
+  p.batch = p.pair_bias.shape[0] = 1;
+  EXPECT_EQ(choose_kernel(p, gpu(90), ""), Kernel::kSm80);
+}
+
 TEST(KernelChoice, OtherGpuCallsSayWhatIsMissing) {
   const auto choosing = [](DataType type, int dim, int capability, std::string_view forced = "") {
     return [=] { choose_kernel(problem(type, dim), gpu(capability), forced); };

@@ -103,6 +103,30 @@ def test_first_tiles_masked_and_later_ones_not(backend, low):
     check(inputs)
 
 
+@pytest.mark.sanitize
+@pytest.mark.usefixtures("deterministic")
+@pytest.mark.parametrize("seen", [slice(0, 100), slice(200, 330), slice(128, 192), slice(329, 330)])
+def test_padding_that_covers_whole_tiles(backend, seen):
+    """Kernels skip such tiles, and must still write their zeros. One row of the first block sees a tile more."""
+    inputs = make_inputs(backend, rows=13, queries=260, keys=330, mask="float") | {"return_lse": True}
+    mask = torch.full_like(inputs["key_mask"], -torch.inf)
+    mask[:, :5, ..., seen] = 0
+    mask[:, 1, ..., 70] = 1
+    results = check(inputs | {"key_mask": mask})
+    hidden = mask[:, :, 0, 0].isneginf()
+    for name in ("k", "v"):
+        assert results[name].transpose(2, 3)[hidden].eq(0).all(), name
+
+
+@pytest.mark.parametrize("key", [0, 64, 191, 255])
+def test_one_masked_key_among_whole_tiles(backend, key):
+    inputs = make_inputs(backend, rows=7, keys=256, mask=None)
+    inputs["pair_bias"][..., key] += 5
+    inputs["key_mask"] = torch.ones(1, 7, 1, 1, 256, dtype=torch.bool, device=backend.device)
+    inputs["key_mask"][:, 2::4, ..., key] = False
+    check(inputs)
+
+
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("hide_a_row", [False, True])
 def test_models_additive_mask_acts_as_a_boolean_one(backend, hide_a_row):

@@ -36,6 +36,22 @@ def test_more_work_than_multiprocessors(each_device):
     check(make_inputs(each_device, rows=150, heads=4, queries=20, keys=70))
 
 
+@pytest.mark.parametrize("dim", [16, 32, 64])
+def test_blocks_whose_items_differ_in_size(gpu, dim):
+    """Five and seven tiles do not divide among a block's warpgroups, so some sit an item out and then rejoin."""
+    inputs = make_inputs(gpu, rows=230, queries=260, keys=400, dim=dim, gate=True) | {"return_lse": True}
+    inputs["key_mask"][:, 50:120, ..., 100:] = False
+    inputs["key_mask"][:, 200:] = False
+    check(inputs)
+
+
+@pytest.mark.sanitize
+def test_batch_of_single_rows_that_share_a_bias(backend):
+    inputs = make_inputs(backend, batch=(7,), rows=1, keys=150, mask="float", gate=True)
+    inputs["key_mask"][3] = -torch.inf
+    check(inputs | {"pair_bias": inputs["pair_bias"][:1], "empty": "mean", "return_lse": True})
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(32, 128), (1, 700), (700, 2), (450, 520)])
 def test_queries_and_keys_differ(backend, queries, keys):
     check(make_inputs(backend, batch=(3,), rows=1, queries=queries, keys=keys))

@@ -19,6 +19,22 @@ def test_logits_near_200_from_the_product(backend, shift):
     check(inputs, ordinary=False)
 
 
+def test_queries_of_one_tile_at_every_level(backend):
+    """In bfloat16, a kernel may take no shift until the weights leave their range, near logits of -42 and 55."""
+    inputs = make_inputs(backend, rows=7, queries=260, keys=200, dim=16)
+    inputs["k"][..., 0] = 4
+    inputs["q"][..., 0] = 0
+    inputs["q"][:, 1::3, ..., 0] = torch.linspace(-110, 110, 260)
+    check(inputs | {"return_lse": True}, ordinary=False)
+
+
+@pytest.mark.parametrize(("level", "size"), [(-40, 1e-12), (50, 1e12)])
+def test_extreme_values_at_extreme_logits(each_device, level, size):
+    inputs = make_inputs(each_device, keys=200)
+    inputs |= {"pair_bias": inputs["pair_bias"].float() / 4 + level, "v": inputs["v"] * size}
+    check(inputs, ordinary=False)
+
+
 @pytest.mark.parametrize("deviation", [10, 70, 1000])
 def test_sharp_attention(backend, deviation):
     if deviation == 1000 and backend.dtype == torch.float32:

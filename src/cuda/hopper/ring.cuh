@@ -22,6 +22,22 @@ SIDELONG_DEVICE void store_shared(SharedAddress at, uint4 value) {
                : "memory");
 }
 
+// Four 8 x 8 matrices of 16-bit values, held as fragment.cuh says. Each lane gives the address of one line.
+SIDELONG_DEVICE uint4 load_matrices(SharedAddress line) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(line)
+               : "memory");
+  return words;
+}
+
+SIDELONG_DEVICE void store_matrices(SharedAddress line, uint4 words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(line), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
 // Makes this thread's ordinary writes to shared memory visible to the copy engine and the tensor cores.
 SIDELONG_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -40,39 +56,57 @@ struct Barrier {
                  "r"(static_cast<int>(when))
                  : "memory");
   }
-  SIDELONG_DEVICE void wait(int parity) const {
+  // Whether the phase has ended. The answer takes a hundred cycles or more while tensor cores read shared memory, so
+  // ask long before it is needed.
+  SIDELONG_DEVICE bool test(unsigned parity) const {
+    int done = 0;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(at), "r"(parity)
+                 : "memory");
+    return done != 0;
+  }
+  SIDELONG_DEVICE void wait(unsigned parity) const {
     asm volatile(
         "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra RETRY;}" ::"r"(at),
         "r"(parity)
         : "memory");
   }
+  // A long wait would otherwise poll every 50 cycles, and slow the warps beside it.
+  SIDELONG_DEVICE void sleep(unsigned parity) const {
+    while (!test(parity)) __nanosleep(100);
+  }
 };
 
-// One thread's position in a ring. Each slot has a "full" barrier and an "empty" one.
+// One thread's position in a ring. A slot has Parts parts, each with a "full" barrier and an "empty" one.
+template <int Slots, int Parts = 1>
 struct Ring {
-  static constexpr int kBarrierBytes = 16;  // of one slot
+  static constexpr int kPartBytes = 16;  // of the barriers
 
   SharedAddress barriers;
-  int slots;
   int slot = 0;
-  int parity = 0;
+  unsigned parity = 0;
 
-  SIDELONG_DEVICE Barrier full() const { return {barriers + kBarrierBytes * slot}; }
-  SIDELONG_DEVICE Barrier empty() const { return {full().at + 8}; }
+  SIDELONG_DEVICE Barrier full(int part = 0) const { return {barriers + kPartBytes * (slot * Parts + part)}; }
+  SIDELONG_DEVICE Barrier empty(int part = 0) const { return {full(part).at + 8}; }
 
-  SIDELONG_DEVICE void init(int readers) const {
-    for (Ring each = *this; each.slot < slots; ++each.slot) {
-      each.full().init(1);
-      each.empty().init(readers);
-    }
+  SIDELONG_DEVICE void init(int writers, int readers) const {
+    for (int part = 0; part < Slots * Parts; ++part) full(part).init(writers), empty(part).init(readers);
   }
-  SIDELONG_DEVICE void wait_until_full() const { full().wait(parity); }
-  SIDELONG_DEVICE void wait_until_empty() const { empty().wait(parity ^ 1); }
+  SIDELONG_DEVICE bool is_full(int part = 0) const { return full(part).test(parity); }
+  SIDELONG_DEVICE void wait_until_full(int part = 0) const { full(part).wait(parity); }
+  SIDELONG_DEVICE void wait_until_empty(int part = 0) const { empty(part).wait(parity ^ 1); }
+
   SIDELONG_DEVICE void advance() {
-    if (++slot == slots) {
+    if (Slots == 1 || ++slot == Slots) {
       slot = 0;
       parity ^= 1;
     }
+  }
+  SIDELONG_DEVICE Ring next() const {
+    Ring ring = *this;
+    ring.advance();
+    return ring;
   }
 };
 

@@ -1,4 +1,4 @@
-// Copies from global to shared memory by the tensor memory accelerator.
+// Copies between global and shared memory by the tensor memory accelerator.
 #pragma once
 
 #include <cuda.h>
@@ -26,10 +26,31 @@ SIDELONG_DEVICE void load_box(SharedAddress to, const CUtensorMap& map, int batc
       : "memory");
 }
 
+SIDELONG_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 SIDELONG_DEVICE void prefetch_box(const CUtensorMap& map, int batch, int row, int head, int token) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, %2, %3, %4}];" ::"l"(&map), "r"(token),
                "r"(head), "r"(row), "r"(batch)
                : "memory");
+}
+
+// What lies past the tensor's ends is not written.
+SIDELONG_DEVICE void store_box(SharedAddress from, const CUtensorMap& map, int batch, int row, int head, int token) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {0, %1, %2, %3, %4}], [%5];" ::"l"(&map),
+               "r"(token), "r"(head), "r"(row), "r"(batch), "r"(from)
+               : "memory");
+}
+
+// Waits until this thread's stores have read their shared memory.
+SIDELONG_DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// True in one thread of the warp, always the same.
+SIDELONG_DEVICE bool is_elected() {
+  int elected = 0;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
 }
 
 SIDELONG_DEVICE void load_bytes(SharedAddress to, const void* from, int bytes, Barrier done) {

@@ -101,11 +101,11 @@ struct TileProducts {
     }
   }
 
-  // sum += weights b
-  static SIDELONG_DEVICE void add_weighted(Features<Dim>& sum, const Weights& weights, Operand b) {
+  // sum += weights b, or sum = weights b if it starts here
+  static SIDELONG_DEVICE void add_weighted(Features<Dim>& sum, const Weights& weights, Operand b, bool starts) {
 #pragma unroll
     for (int i = 0; i < kTileTokens / kStep; ++i) {
-      detail::issue<detail::RegistersByShared<T, Dim>>(sum, true, weights[4 * i], weights[4 * i + 1],
+      detail::issue<detail::RegistersByShared<T, Dim>>(sum, i > 0 || !starts, weights[4 * i], weights[4 * i + 1],
                                                        weights[4 * i + 2], weights[4 * i + 3],
                                                        descriptor(b + i * kStep * kTokenBytes));
     }

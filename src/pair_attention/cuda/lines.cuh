@@ -53,7 +53,31 @@ struct Offsets {
   }
 };
 
-void find_bias_offsets(const Problem& problem, const Offsets& offsets, const cuda::Queue& queue);
+// Calls call.operator()<T>() with the type of a float tensor, so that its loads need no branch between them.
+template <class Call>
+SIDELONG_DEVICE void with_element_type(const Strided& tensor, Call call) {
+  if (tensor.type == DataType::kFloat32) call.template operator()<float>();
+  if (tensor.type == DataType::kFloat16) call.template operator()<cuda::Half>();
+  if (tensor.type == DataType::kBFloat16) call.template operator()<cuda::BFloat16>();
+}
+
+// The offset of the line of the bias that begins at `start`. A whole warp calls it, and stops at the first values that
+// rule an offset out.
+SIDELONG_DEVICE float find_bias_offset(const Problem& p, std::int64_t start) {
+  float largest = -kInfinity;
+  for (std::int64_t first = 0; first < p.keys && largest < kMaskLikeBias; first += cuda::kWarpSize) {
+    const std::int64_t key = first + threadIdx.x % cuda::kWarpSize;
+    if (key < p.keys) largest = fmaxf(largest, cuda::load(p.pair_bias, start + key * p.pair_bias.stride[4]));
+    largest = cuda::max_across(largest, cuda::kWarpSize);
+  }
+  return bias_offset(largest);
+}
+
+// Of the bias or its gradient, as [batch, 1, heads, queries, keys].
+SIDELONG_DEVICE std::int64_t plane_offset(const Strided& tensor, unsigned plane) {
+  const auto heads = static_cast<unsigned>(tensor.shape[2]);
+  return tensor.offset(plane / heads, 0, plane % heads);
+}
 
 // Adds up the heads of [batch][rows][heads][keys], in order.
 void sum_mask_gradient(const float* sums, std::int64_t heads, const Strided& gradient, const cuda::Queue& queue);

@@ -1,13 +1,15 @@
-// The passes that work token by token before the sweeps. They write what is constant along a line of the scores, in
+// The jobs that work token by token before the sweeps. They write what is constant along a line of the scores, in
 // the form that a family's encoder gives it:
 //
 //   encoder.key(mask)                  for a key of a row
 //   encoder.query(stats[2], delta)     for a query; all zeros for one that sees no key
 #pragma once
 
+#include <climits>
+
 #include "cuda/fragment.cuh"
-#include "cuda/runtime.cuh"
 #include "cuda/slots.cuh"
+#include "pair_attention/cuda/jobs.cuh"
 #include "pair_attention/cuda/lines.cuh"
 
 namespace sidelong::pair {
@@ -36,101 +38,137 @@ struct TermsArray {
   }
 };
 
-inline constexpr int kKeyWarps = 8;
+// Of a row's tiles of keys: all the keys that are not hidden lie from `first` up to `end`, and the mask is zero before
+// `first_masked`.
+struct alignas(16) TileRange {
+  int first;
+  int end;
+  int first_masked;
+};
 
-// A block takes a row.
+// Also writes the mask's offsets. A warp takes a row.
 template <class Terms, class Encoder>
-__global__ void key_terms_kernel(const __grid_constant__ Problem p, const TermsArray<Terms> terms, float* offsets,
-                                 const Encoder encoder) {
-  __shared__ float warp_largest[kKeyWarps];
-  const int batch = static_cast<int>(blockIdx.x / terms.rows);
-  const int row = static_cast<int>(blockIdx.x % terms.rows);
-  const Strided& mask = p.key_mask;
-  const auto mask_at = [&](int key) {
-    if (row >= p.rows || key >= p.keys) return -kInfinity;
-    if (!mask) return 0.0F;
-    if (mask.type == DataType::kBool) return *mask.at<std::uint8_t>(batch, row, 0, 0, key) != 0 ? 0 : -kInfinity;
-    return cuda::load(mask, mask.offset(batch, row, 0, 0, key));
-  };
+struct KeyTermsJob {
+  static constexpr int kWarps = kJobThreads / cuda::kWarpSize;
 
-  float offset = 0;
-  if (mask && mask.type != DataType::kBool) {
-    float largest = -kInfinity;
-    for (unsigned key = threadIdx.x; key < p.keys; key += blockDim.x) largest = fmaxf(largest, mask_at(key));
-    largest = cuda::max_across(largest, cuda::kWarpSize);
-    if (threadIdx.x % cuda::kWarpSize == 0) warp_largest[threadIdx.x / cuda::kWarpSize] = largest;
-    __syncthreads();
-    for (const float each : warp_largest) largest = fmaxf(largest, each);
-    offset = mask_offset(largest);
-  }
-  if (threadIdx.x == 0 && row < p.rows) offsets[batch * p.rows + row] = offset;
-  for (unsigned key = threadIdx.x; key < terms.tiles * kTileTokens; key += blockDim.x) {
-    terms.tile(batch, 0, key / kTileTokens, row)[key % kTileTokens] = encoder.key(floor_finite(mask_at(key) - offset));
-  }
-}
+  TermsArray<Terms> terms;
+  float* offsets;
+  TileRange* ranges;  // [batch][terms.rows]; may be null
+  Encoder encoder;
 
-// A block takes a tile of one head, and a quad takes a query.
-template <class T, class Terms, class Encoder>
-__global__ void query_terms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
-                                   const TermsArray<Terms> terms, const __grid_constant__ Strided gated,
-                                   const Encoder encoder) {
-  using cuda::kSlot;
-  const unsigned head = blockIdx.x % terms.heads;
-  const unsigned tile = blockIdx.x / terms.heads % terms.tiles;
-  const unsigned row = blockIdx.x / terms.heads / terms.tiles % terms.rows;
-  const unsigned batch = blockIdx.x / terms.heads / terms.tiles / terms.rows;
-  const unsigned query = tile * kTileTokens + threadIdx.x / kQuad;
-  const bool inside = row < p.rows && query < p.queries;
-  float2 stats{-kInfinity, 0};
-  if (inside) stats.x = *p.stats.at<float>(batch, row, head, query);
-  if (inside && p.stats.shape[4] > 1) stats.y = *p.stats.at<float>(batch, row, head, query, 1);
+  std::int64_t blocks(const Problem& p) const { return ceil_div(p.batch * terms.rows, kWarps); }
 
-  float delta = 0;
-  for (int channel = static_cast<int>(threadIdx.x) % kQuad * kSlot; inside && channel < p.dim;
-       channel += kQuad * kSlot) {
-    const auto line = [&](const Strided& tensor) {
-      return cuda::TypedLine<T, cuda::Access::kAligned>{tensor.at<T>(batch, row, head, query), 1};
-    };
-    cuda::Slot<T> out, grad, gate;
-    line(p.out).load(out, channel);
-    line(g.out).load(grad, channel);
-#pragma unroll
-    for (int i = 0; i < kSlot; ++i) delta += out[i] * grad[i];
-    if (!p.gate) continue;
-    line(p.gate).load(gate, channel);
-    cuda::Values grad_gated, grad_gate;
-#pragma unroll
-    for (int i = 0; i < kSlot; ++i) {
-      grad_gated[i] = grad[i] * cuda::sigmoid(gate[i]);
-      grad_gate[i] = out[i] * grad[i] * cuda::sigmoid(-gate[i]);
+  SIDELONG_DEVICE void run(const Problem& p, unsigned block) const {
+    const unsigned index = block * kWarps + threadIdx.x / cuda::kWarpSize;
+    const int batch = static_cast<int>(index / terms.rows);
+    const int row = static_cast<int>(index % terms.rows);
+    if (batch >= p.batch) return;
+
+    float offset = 0;
+    if (p.key_mask && p.key_mask.type != DataType::kBool) {
+      float largest = -kInfinity;
+      for_each_key(p, batch, row, [&](int /*key*/, float mask) { largest = fmaxf(largest, mask); });
+      offset = mask_offset(cuda::max_across(largest, cuda::kWarpSize));
     }
-    line(gated).store(grad_gated, channel);
-    if (g.gate) line(g.gate).store(grad_gate, channel);
+    TileRange range{INT_MAX, 0, terms.tiles};
+    for_each_key(p, batch, row, [&](int key, float mask) {
+      const float value = floor_finite(mask - offset);
+      const int tile = key / kTileTokens;
+      terms.tile(batch, 0, tile, row)[key % kTileTokens] = encoder.key(value);
+      if (value != -kInfinity) range.first = min(range.first, tile), range.end = tile + 1;
+      if (value != 0) range.first_masked = min(range.first_masked, tile);
+    });
+    range = {__reduce_min_sync(cuda::kFullWarp, range.first), __reduce_max_sync(cuda::kFullWarp, range.end),
+             __reduce_min_sync(cuda::kFullWarp, range.first_masked)};
+    if (threadIdx.x % cuda::kWarpSize != 0) return;
+    if (row < p.rows) offsets[batch * p.rows + row] = offset;
+    if (ranges != nullptr) ranges[index] = range;
   }
-  delta = cuda::sum_across(delta, kQuad);
-  if (threadIdx.x % kQuad != 0) return;
-  if (inside && g.lse) delta -= *g.lse.at<float>(batch, row, head, query);
-  terms.tile(batch, head, tile, row)[threadIdx.x / kQuad] =
-      stats.x == -kInfinity ? encoder.query({0, 0}, 0) : encoder.query(stats, delta);
-}
 
-// Also writes the mask's offsets.
-template <class Terms, class Encoder>
-void write_key_terms(const Problem& problem, const TermsArray<Terms>& terms, const Offsets& offsets,
-                     const Encoder& encoder, const cuda::Queue& queue) {
-  cuda::launch(key_terms_kernel<Terms, Encoder>, {problem.batch * terms.rows, kKeyWarps * cuda::kWarpSize}, queue,
-               problem, terms, offsets.mask, encoder);
-}
+ private:
+  // Calls visit(key, its mask) for this lane's keys in all the tiles, with several loads in flight.
+  template <class Visit>
+  SIDELONG_DEVICE void for_each_key(const Problem& p, int batch, int row, Visit visit) const {
+    constexpr int kInFlight = 8;
+    const Strided& mask = p.key_mask;
+    const int keys = row < p.rows ? static_cast<int>(p.keys) : 0;
+    const int padded = terms.tiles * kTileTokens;
+    for (int first = static_cast<int>(threadIdx.x % cuda::kWarpSize); first < padded;
+         first += kInFlight * cuda::kWarpSize) {
+      float values[kInFlight] = {};
+      const auto read = [&]<class T>() {
+        const T* line = mask.at<T>(batch, row < p.rows ? row : 0, 0);
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          const T element = line[min(first + i * cuda::kWarpSize, static_cast<int>(p.keys) - 1) * mask.stride[4]];
+          values[i] = static_cast<float>(element);
+          if constexpr (sizeof(T) == 1) values[i] = element != 0 ? 0 : -kInfinity;
+        }
+      };
+      if (mask && mask.type == DataType::kBool) read.template operator()<std::uint8_t>();
+      if (mask) with_element_type(mask, read);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int key = first + i * cuda::kWarpSize;
+        if (key < padded) visit(key, key < keys ? values[i] : -kInfinity);
+      }
+    }
+  }
+};
 
-// With a gate, also writes gradients.out times sigmoid(gate) to `gated`, and the gate's gradient if it is wanted.
-template <class Terms, class Encoder>
-void write_query_terms(const Problem& problem, const Gradients& gradients, const TermsArray<Terms>& terms,
-                       const Strided& gated, const Encoder& encoder, const cuda::Queue& queue) {
-  cuda::with_float_type(problem.q.type, [&]<class T>() {
-    cuda::launch(query_terms_kernel<T, Terms, Encoder>,
-                 {problem.batch * terms.rows * terms.tiles * terms.heads, kTileTokens * kQuad}, queue, problem,
-                 gradients, terms, gated, encoder);
-  });
-}
+// With a gate, also writes g.out times sigmoid(gate) to `gated`, and the gate's gradient if it is wanted. A block takes
+// a tile of one head, and a quad takes a query.
+template <class T, class Terms, class Encoder>
+struct QueryTermsJob {
+  static_assert(kJobThreads == kTileTokens * kQuad);
+
+  Gradients g;
+  TermsArray<Terms> terms;
+  Strided gated;
+  Encoder encoder;
+
+  std::int64_t blocks(const Problem& p) const { return p.batch * terms.rows * terms.tiles * terms.heads; }
+
+  SIDELONG_DEVICE void run(const Problem& p, unsigned block) const {
+    using cuda::kSlot;
+    const unsigned head = block % terms.heads;
+    const unsigned tile = block / terms.heads % terms.tiles;
+    const unsigned row = block / terms.heads / terms.tiles % terms.rows;
+    const unsigned batch = block / terms.heads / terms.tiles / terms.rows;
+    const unsigned query = tile * kTileTokens + threadIdx.x / kQuad;
+    const bool inside = row < p.rows && query < p.queries;
+    float2 stats{-kInfinity, 0};
+    if (inside) stats.x = *p.stats.at<float>(batch, row, head, query);
+    if (inside && p.stats.shape[4] > 1) stats.y = *p.stats.at<float>(batch, row, head, query, 1);
+
+    float delta = 0;
+    for (int channel = static_cast<int>(threadIdx.x) % kQuad * kSlot; inside && channel < p.dim;
+         channel += kQuad * kSlot) {
+      const auto line = [&](const Strided& tensor) {
+        return cuda::TypedLine<T, cuda::Access::kAligned>{tensor.at<T>(batch, row, head, query), 1};
+      };
+      cuda::Slot<T> out, grad, gate;
+      line(p.out).load(out, channel);
+      line(g.out).load(grad, channel);
+#pragma unroll
+      for (int i = 0; i < kSlot; ++i) delta += out[i] * grad[i];
+      if (!p.gate) continue;
+      line(p.gate).load(gate, channel);
+      cuda::Values grad_gated, grad_gate;
+#pragma unroll
+      for (int i = 0; i < kSlot; ++i) {
+        grad_gated[i] = grad[i] * cuda::sigmoid(gate[i]);
+        grad_gate[i] = out[i] * grad[i] * cuda::sigmoid(-gate[i]);
+      }
+      line(gated).store(grad_gated, channel);
+      if (g.gate) line(g.gate).store(grad_gate, channel);
+    }
+    delta = cuda::sum_across(delta, kQuad);
+    if (threadIdx.x % kQuad != 0) return;
+    if (inside && g.lse) delta -= *g.lse.at<float>(batch, row, head, query);
+    terms.tile(batch, head, tile, row)[threadIdx.x / kQuad] =
+        stats.x == -kInfinity ? encoder.query({0, 0}, 0) : encoder.query(stats, delta);
+  }
+};
 
 }  // namespace sidelong::pair

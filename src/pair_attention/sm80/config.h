@@ -16,8 +16,9 @@ enum class Arithmetic : std::uint8_t {
 inline constexpr int kWarpTokens = 16;  // that a warp owns
 inline constexpr int kStepTokens = 32;  // that a stage holds; a thread then has 16 scores of a row at a time
 inline constexpr int kStepScores = kWarpTokens * kStepTokens;
-inline constexpr int kStages = 2;
 inline constexpr int kPadding = 16;  // bytes after each token in shared memory, against bank conflicts
+
+constexpr int token_pitch(int padded_dim, int element_bytes) { return padded_dim * element_bytes + kPadding; }
 
 constexpr int element_bytes(Arithmetic arithmetic) { return arithmetic >= Arithmetic::kTf32 ? 4 : 2; }
 
@@ -28,9 +29,16 @@ struct Limits {
   int warps;
   int blocks;  // on a multiprocessor, which sets the registers that a thread may have: 128, 168 or 255
   bool holds;  // the owned tokens stay in registers, and are not read again for each stage
+  int stages = 2;
 };
 
-constexpr Limits limits_of(Sweep sweep, Arithmetic arithmetic, int dim) {
+// A bias that serves one row comes from memory for every score, so small blocks with more stages in flight do better.
+// Only the layers that models have get kernels for that.
+constexpr bool has_one_row_form(Arithmetic arithmetic, int dim) { return element_bytes(arithmetic) == 2 && dim == 32; }
+
+constexpr Limits limits_of(Sweep sweep, Arithmetic arithmetic, int dim, bool one_row) {
+  if (one_row)
+    return sweep == Sweep::kKeys ? Limits{1, 4, 4, true, 3} : Limits{1, 2, 8, true, sweep == Sweep::kForward ? 4 : 3};
   const int operands = (sweep == Sweep::kForward ? 1 : 2) * dim * element_bytes(arithmetic) / 8;
   const int sums = (sweep == Sweep::kKeys ? 2 : 1) * dim / 2;
   const int each = operands + sums;  // registers for a row
@@ -43,15 +51,17 @@ constexpr Limits limits_of(Sweep sweep, Arithmetic arithmetic, int dim) {
 
 // A stage:  [rows][2 tensors] tiles | [rows] terms | the bias, [queries][keys]
 struct Block {
+  bool one_row;
   int rows;
   int warps;
+  int stages;
   int terms_at;
   int bias_at;
   int bias_pitch;
   int stage_bytes;
 
   constexpr int tokens() const { return warps * kWarpTokens; }
-  constexpr int shared_bytes() const { return kStages * stage_bytes; }
+  constexpr int shared_bytes() const { return stages * stage_bytes; }
 };
 
 constexpr int terms_bytes(Sweep sweep) { return kStepTokens * (sweep == Sweep::kKeys ? 16 : 4); }
@@ -63,12 +73,14 @@ inline Arithmetic arithmetic_of(const Problem& p) {
 
 inline Block block_of(Sweep sweep, const Problem& p) {
   const int dim = padded_dim(p.dim);
-  const Limits limits = limits_of(sweep, arithmetic_of(p), dim);
   const bool owns_keys = sweep == Sweep::kKeys;
   Block block{};
+  block.one_row = p.rows == 1 && has_one_row_form(arithmetic_of(p), dim);
+  const Limits limits = limits_of(sweep, arithmetic_of(p), dim, block.one_row);
+  block.stages = limits.stages;
   block.rows = static_cast<int>(std::clamp<std::int64_t>(p.rows, 1, limits.rows));
   block.warps = limits.warps;
-  block.terms_at = block.rows * 2 * kStepTokens * (dim * size_of(p.q.type) + kPadding);
+  block.terms_at = block.rows * 2 * kStepTokens * token_pitch(dim, size_of(p.q.type));
   block.stage_bytes = block.bias_at = block.terms_at + block.rows * terms_bytes(sweep);
   if (!p.pair_bias) return block;
   const int size = size_of(p.pair_bias.type);

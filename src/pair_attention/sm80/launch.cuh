@@ -10,10 +10,14 @@ void launch_sweep(Sweep sweep, const Parameters& parameters, const cuda::Queue& 
   const Schedule& s = parameters.schedule;
   const cuda::Grid grid{std::int64_t{s.token_blocks} * s.slabs * s.planes, parameters.block.warps * kWarpSize,
                         parameters.block.shared_bytes()};
-  cuda::launch(sweep == Sweep::kForward   ? forward_sweep<Config<Sweep::kForward, A, Dim>>
-               : sweep == Sweep::kQueries ? queries_sweep<Config<Sweep::kQueries, A, Dim>>
-                                          : keys_sweep<Config<Sweep::kKeys, A, Dim>>,
-               grid, queue, parameters);
+  const auto launch = [&]<bool OneRow>() {
+    cuda::launch(sweep == Sweep::kForward   ? forward_sweep<Config<Sweep::kForward, A, Dim, OneRow>>
+                 : sweep == Sweep::kQueries ? queries_sweep<Config<Sweep::kQueries, A, Dim, OneRow>>
+                                            : keys_sweep<Config<Sweep::kKeys, A, Dim, OneRow>>,
+                 grid, queue, parameters);
+  };
+  if (parameters.block.one_row) return launch.template operator()<has_one_row_form(A, Dim)>();
+  launch.template operator()<false>();
 }
 
 }  // namespace sidelong::pair::sm80

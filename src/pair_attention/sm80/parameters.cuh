@@ -76,12 +76,6 @@ struct Parameters {
 SIDELONG_DEVICE int owned_token_of(int lane, int i) { return cuda::token_of(lane, cuda::side_of(i)); }
 SIDELONG_DEVICE int streamed_token_of(int lane, int i) { return cuda::column_of(lane, i); }
 
-// Of the bias or its gradient, as [batch, 1, heads, queries, keys].
-SIDELONG_DEVICE std::int64_t plane_offset(const Strided& tensor, unsigned plane) {
-  const auto heads = static_cast<unsigned>(tensor.shape[2]);
-  return tensor.offset(plane / heads, 0, plane % heads);
-}
-
 // Instantiated in one file for each arithmetic and padded head size.
 template <Arithmetic A, int Dim>
 void launch_sweep(Sweep sweep, const Parameters& parameters, const cuda::Queue& queue);

@@ -36,7 +36,7 @@ void plan(Sweep sweep, Parameters& parameters) {
   s.steps = static_cast<int>(ceil_div(owns_keys ? p.queries : p.keys, kStepTokens));
 
   const int dim = padded_dim(p.dim);
-  const int pitch = dim * size_of(p.q.type) + kPadding;
+  const int pitch = token_pitch(dim, size_of(p.q.type));
   parameters.streamed[0] = plan_copy(owns_keys ? p.q : p.k, block, kStepTokens, dim, pitch, false);
   parameters.streamed[1] = plan_copy(owns_keys ? parameters.gradients.out : p.v, block, kStepTokens, dim, pitch, false);
   parameters.bias = owns_keys ? plan_copy(p.pair_bias, block, kStepTokens, block.tokens(), block.bias_pitch, false)
@@ -65,10 +65,32 @@ Parameters parameters_for(const Problem& p) {
   return parameters;
 }
 
-void prepare_lines(const Parameters& parameters, const Queue& queue) {
-  const Problem& p = parameters.problem;
-  write_key_terms(p, parameters.key_terms, parameters.offsets, parameters.encoder, queue);
-  if (p.pair_bias) find_bias_offsets(p, parameters.offsets, queue);
+// A thread takes a line of the bias. Its first value nearly always rules an offset out; the warp searches the others.
+struct BiasOffsetsJob {
+  float* offsets;
+
+  static std::int64_t blocks(const Problem& p) { return ceil_div(p.bias_planes() * p.queries, kJobThreads); }
+
+  SIDELONG_DEVICE void run(const Problem& p, unsigned block) const {
+    const std::int64_t line = std::int64_t{block} * kJobThreads + threadIdx.x;
+    const bool inside = line < p.bias_planes() * p.queries;
+    const std::int64_t start = plane_offset(p.pair_bias, line / p.queries) + line % p.queries * p.pair_bias.stride[3];
+    float offset = 0;
+    const bool low = inside && cuda::load(p.pair_bias, start) < kMaskLikeBias;
+    for (unsigned lanes = __ballot_sync(cuda::kFullWarp, low); lanes != 0; lanes &= lanes - 1) {
+      const int lane = __ffs(static_cast<int>(lanes)) - 1;
+      const float found = find_bias_offset(p, __shfl_sync(cuda::kFullWarp, start, lane));
+      if (threadIdx.x % cuda::kWarpSize == lane) offset = found;
+    }
+    if (inside) offsets[line] = offset;
+  }
+};
+
+template <class... Jobs>
+void prepare(const Parameters& parameters, const Queue& queue, const Jobs&... more) {
+  run_jobs(parameters.problem, queue, BiasOffsetsJob{parameters.offsets.bias},
+           KeyTermsJob<float, Encoder>{parameters.key_terms, parameters.offsets.mask, nullptr, parameters.encoder},
+           more...);
 }
 
 // A block takes one warp's scores of one step, and adds up their copies in order.
@@ -100,7 +122,7 @@ void forward(const Problem& problem, const Queue& queue, Arena& arena, bool run)
 
   const cuda::DeviceGuard guard(queue.device);
   for (const Staged& input : inputs) input.copy_in(queue);
-  prepare_lines(parameters, queue);
+  prepare(parameters, queue);
   plan(Sweep::kForward, parameters);
   run_sweep(Sweep::kForward, parameters, queue);
   if (p.empty_is_mean) write_mean_to_empty_queries(p, queue);
@@ -141,8 +163,10 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
 
   const cuda::DeviceGuard guard(queue.device);
   for (const Staged& input : inputs) input.copy_in(queue);
-  write_query_terms(p, given, parameters.query_terms, gated, parameters.encoder, queue);
-  prepare_lines(parameters, queue);
+  cuda::with_float_type(p.q.type, [&]<class T>() {
+    prepare(parameters, queue,
+            QueryTermsJob<T, QueryTerms, Encoder>{given, parameters.query_terms, gated, parameters.encoder});
+  });
   if (parameters.bias_sums != nullptr) cuda::zero(parameters.bias_sums, copies * bias_tiles * kStepScores, queue);
   if (g.q || g.pair_bias) run_sweep(Sweep::kQueries, parameters, queue);
   if (parameters.bias_sums != nullptr)

@@ -10,11 +10,11 @@
 
 namespace sidelong::pair::sm80 {
 
-template <Sweep S, Arithmetic A, int Dim>
+template <Sweep S, Arithmetic A, int Dim, bool OneRow>
 struct Config : Products<A, Dim> {
   static constexpr Sweep kSweep = S;
   static constexpr Arithmetic kArithmetic = A;
-  static constexpr Limits kLimits = limits_of(S, A, Dim);
+  static constexpr Limits kLimits = limits_of(S, A, Dim, OneRow);
   static constexpr int kDim = Dim;
   static constexpr int kRows = kLimits.rows;
   static constexpr int kThreads = kLimits.warps * kWarpSize;
@@ -142,6 +142,7 @@ class Item {
 
  private:
   using T = typename C::T;
+  static constexpr int kStages = C::kLimits.stages;
   static constexpr int kTileChunks = kStepTokens * C::kTokenBytes / kChunk;
   static constexpr bool kAllCopy = kTileChunks >= C::kThreads;
   static constexpr int kTokenPasses = ceil_div(kTileChunks, C::kThreads);

@@ -11,17 +11,8 @@
 
 namespace sidelong::pair::sm90 {
 
-SIDELONG_DEVICE void add_bias_gradient(float* tile, const Scores& gradient) {
-#pragma unroll
-  for (int i = 0; i < kThreadScores; i += 4) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(tile + i * kGroupThreads + group_thread() * 4),
-                 "f"(gradient[i]), "f"(gradient[i + 1]), "f"(gradient[i + 2]), "f"(gradient[i + 3])
-                 : "memory");
-  }
-}
-
 // One thread alone adds to each element, so the order of the sum is fixed.
-SIDELONG_DEVICE void add_mask_gradient(const SweepParameters& p, const Item& item, int row, const Scores& gradient) {
+SIDELONG_DEVICE void add_mask_gradient(const SweepParameters& p, const Place& at, const Scores& gradient) {
   const Problem& problem = p.problem;
   float sums[2] = {};
 #pragma unroll
@@ -29,107 +20,101 @@ SIDELONG_DEVICE void add_mask_gradient(const SweepParameters& p, const Item& ite
   const float upper = sum_across(sums[0], kQuad);
   const float lower = sum_across(sums[1], kQuad);
   const int side = group_thread() % kQuad;
-  const int key = item.token() + token_of(group_thread(), side);
-  if (side >= 2 || row >= problem.rows || key >= problem.keys) return;
-  atomicAdd(p.mask_sums + ((item.batch * problem.rows + row) * problem.heads + item.head) * problem.keys + key,
+  const int key = at.token() + token_of(group_thread(), side);
+  if (side >= 2 || at.row >= problem.rows || key >= problem.keys) return;
+  atomicAdd(p.mask_sums + ((at.batch * problem.rows + at.row) * problem.heads + at.head) * problem.keys + key,
             side == 0 ? upper : lower);
 }
 
 // With Sums, it also adds up the gradient of the bias (owning queries) or of the mask (owning keys).
-template <class T, class L, bool Sums>
-__global__ __launch_bounds__(L::kThreads, 1) void backward_sweep(const __grid_constant__ SweepParameters p) {
-  using Products = TileProducts<T, L::kDim>;
-  constexpr bool kOwnsKeys = L::kSweep == Sweep::kKeys;
-  constexpr bool kSumsBias = Sums && !kOwnsKeys;
-  run_pipeline<T, L>(p, [&](Consumer<T, L>& consumer) {
-    float* bias_sums = nullptr;
+template <class Type, int Dim, bool WideBias, Sweep S, bool Sums>
+struct BackwardSweep {
+  using T = Type;
+  using L = Layout<S, Dim, WideBias>;
+  using Products = TileProducts<T, Dim>;
+  static constexpr bool kOwnsKeys = S == Sweep::kKeys;
+  static constexpr bool kSumsBias = Sums && !kOwnsKeys;
+
+  struct Step {
+    Scores scores;
+    Scores grads;
+    SIDELONG_DEVICE void pin() { hopper::pin(scores), hopper::pin(grads); }
+  };
+
+  const SweepParameters& p;
+  Features<Dim> grad_owned[L::kRows] = {};  // dq or dk
+  Features<Dim> grad_v[L::kRows] = {};
+  Weights weights = {};
+  Weights grad_weights = {};
+  Scores grad_bias = {};
+  // This thread's, in the first tile of its slab and in the tile under way.
+  float* own_sums = p.bias_sums +
+                    (blockIdx.x / p.slab_blocks * p.slab_tiles + threadIdx.x / kGroupThreads) * kTileScores +
+                    group_thread() * 4;
+  float* bias_sums = nullptr;
+
+  SIDELONG_DEVICE void start_tile(const Work& work, bool first) {
     if constexpr (kSumsBias) {
-      const std::int64_t slab_tiles = p.problem.bias_planes() * p.streamed_tiles * p.owned_tiles;
-      bias_sums =
-          p.bias_sums + (blockIdx.x / p.slab_blocks * slab_tiles + bias_tile(p, consumer.item(), 0)) * kTileScores;
+      bias_sums = first ? own_sums + std::int64_t{work.bias} * kTileScores
+                        : bias_sums + std::int64_t{work.step * p.owned_tiles} * kTileScores;
     }
+  }
 
-    Features<L::kDim> grad_owned[L::kRows] = {};  // dq or dk
-    Features<L::kDim> grad_v[L::kRows] = {};
-    Scores bias = {};
-    Weights weights = {};
-    Weights grad_weights = {};
-    Operand streamed = consumer.streamed(0, L::kRows - 1);  // of the step before; the first adds zeros
-    const auto add_products = [&](int r) {
-      Products::add_weighted(grad_owned[r], grad_weights, streamed);
-      if constexpr (kOwnsKeys) Products::add_weighted(grad_v[r], weights, streamed + L::kStreamedTensorBytes);
-    };
-    const auto pin_products = [&](int r) {
-      pin(grad_owned[r]), pin(grad_weights);
-      if constexpr (kOwnsKeys) pin(grad_v[r]), pin(weights);
-    };
-
-    for (int tile = 0; tile < p.streamed_tiles; ++tile) {
-      Scores grad_bias;
-      consumer.wait_for_stage();
-      consumer.load_bias(bias);
+  // A warp that issues all its reductions at once waits for them.
+  SIDELONG_DEVICE void end_tile(int part, bool when = true) {
+    constexpr int kStarts[] = {0, 16, 24, 32};
 #pragma unroll
-      for (int r = 0; r < L::kRows; ++r) {
-        const int last = (r + L::kRows - 1) % L::kRows;
-        Scores scores;
-        Scores grads;
-        consumer.take_turn();
-        pin_products(last);
-        mma_begin();
-        Products::dot(scores, consumer.owned(0, r), consumer.streamed(0, r));
-        add_doubled_dot(scores, consumer.owned_terms(r), consumer.streamed_terms(r));
-        Products::dot(grads, consumer.owned(1, r), consumer.streamed(1, r));
-        if constexpr (kOwnsKeys) {
-          add_doubled_dot(grads, consumer.constant_terms(), consumer.streamed_terms(r));
-        } else {
-          add_doubled_dot(grads, consumer.owned_terms(r), consumer.constant_terms());
-        }
-        add_products(last);
-        mma_commit();
-        if (r == 0) consumer.convert_bias(bias);
-        mma_wait();
-        pin(scores), pin(grads), pin_products(last);
-        if (r == 0) consumer.release_last_stage(tile > 0);
-        consumer.pass_turn();
-
-#pragma unroll
-        for (int i = 0; i < kThreadScores; ++i) {
-          scores[i] = fast_exp2(fmaf(scores[i], p.scale_log2e, bias[i]));
-          grads[i] *= scores[i];
-          if constexpr (kSumsBias) grad_bias[i] = r == 0 ? grads[i] : grad_bias[i] + grads[i];
-        }
-        round_to_weights<T>(grad_weights, grads);
-        if constexpr (kOwnsKeys) round_to_weights<T>(weights, scores);
-        if constexpr (kOwnsKeys && Sums) {
-          const Item item = consumer.item();
-          add_mask_gradient(p, item, item.row + r, grads);
-        }
-        streamed = consumer.streamed(0, r);
-      }
-      if constexpr (kSumsBias) {
-        add_bias_gradient(bias_sums, grad_bias);
-        bias_sums += std::int64_t{p.owned_tiles} * kTileScores;
-      }
-      consumer.leave_stage();
+    for (int i = 0; kSumsBias && i < kThreadScores; i += 4) {
+      if (i < kStarts[part] || i >= kStarts[part + 1]) continue;
+      asm volatile("{.reg .pred now; setp.ne.b32 now, %5, 0; @now red.global.add.v4.f32 [%0], {%1, %2, %3, %4};}" ::"l"(
+                       bias_sums + i * kGroupThreads),
+                   "f"(grad_bias[i]), "f"(grad_bias[i + 1]), "f"(grad_bias[i + 2]), "f"(grad_bias[i + 3]),
+                   "r"(static_cast<int>(when))
+                   : "memory");
     }
-    pin_products(L::kRows - 1);
-    mma_begin();
-    add_products(L::kRows - 1);
-    mma_commit();
-    mma_wait();
-    pin_products(L::kRows - 1);
+  }
 
-    const Item item = consumer.finish_item();
-    const auto write = [&](const Strided& to, const Features<L::kDim>(&rows)[L::kRows], float factor) {
-      if (!to) return;
+  SIDELONG_DEVICE void score(Step& step, const GroupView<T, L>& view, int r, bool /*masked*/) {
+    Products::dot(step.scores, view.owned(0, r), view.streamed(0, r));
+    add_doubled_dot(step.scores, view.owned_terms(r), view.streamed_terms(r));
+    Products::dot(step.grads, view.owned(1, r), view.streamed(1, r));
+    if constexpr (kOwnsKeys) {
+      add_doubled_dot(step.grads, view.constant_terms(), view.streamed_terms(r));
+    } else {
+      add_doubled_dot(step.grads, view.owned_terms(r), view.constant_terms());
+    }
+  }
+
+  template <bool First, class AddBias>
+  SIDELONG_DEVICE void weigh(const GroupView<T, L>& view, Step& step, int r, AddBias add_bias) {
+    add_bias(p.scale_log2e);
 #pragma unroll
-      for (int r = 0; r < L::kRows; ++r) {
-        GlobalTile<T, L::kDim>(to, item.batch, item.row + r, item.head, item.token()).store(rows[r], factor, factor);
-      }
-    };
-    write(kOwnsKeys ? p.gradients.k : p.gradients.q, grad_owned, p.problem.scale);
-    if constexpr (kOwnsKeys) write(p.gradients.v, grad_v, 1);
-  });
-}
+    for (int i = 0; i < kThreadScores; ++i) {
+      step.scores[i] = fast_exp2(step.scores[i]);
+      step.grads[i] *= step.scores[i];
+      if constexpr (kSumsBias) grad_bias[i] = r == 0 ? step.grads[i] : grad_bias[i] + step.grads[i];
+    }
+    round_to_weights<T>(grad_weights, step.grads);
+    if constexpr (kOwnsKeys) round_to_weights<T>(weights, step.scores);
+    if constexpr (kOwnsKeys && Sums) add_mask_gradient(p, view.place(r), step.grads);
+  }
+
+  SIDELONG_DEVICE void add(int r, Operand streamed, bool starts) {
+    Products::add_weighted(grad_owned[r], grad_weights, streamed, starts);
+    if constexpr (kOwnsKeys) Products::add_weighted(grad_v[r], weights, streamed + L::kStreamedTensorBytes, starts);
+  }
+  SIDELONG_DEVICE void pin_sums(int r) {
+    pin(grad_owned[r]), pin(grad_weights);
+    if constexpr (kOwnsKeys) pin(grad_v[r]), pin(weights);
+  }
+
+  SIDELONG_DEVICE void prepare_write(int /*r*/, int /*round*/) {}
+
+  SIDELONG_DEVICE void write(const GroupView<T, L>& view, int r) {
+    const float scale = p.problem.scale;
+    view.put_result(0, grad_owned[r], scale, scale);
+    if constexpr (kOwnsKeys) view.put_result(1, grad_v[r], 1, 1);
+  }
+};
 
 }  // namespace sidelong::pair::sm90

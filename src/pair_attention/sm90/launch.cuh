@@ -11,20 +11,9 @@ namespace sidelong::pair::sm90 {
 // its gradient stay in L2. Past this size they take one head at a time.
 inline constexpr std::int64_t kCachedBiasBytes = 20 << 20;
 
-template <class L>
-void plan_rings(SweepParameters& p) {
-  p.stage_bytes = L::kBiasAt + L::kGroups * p.bias.tile_bytes;
-  const auto stages_beside = [&](int owned_slots) {
-    return std::min(kMaxStages, (kSharedBytes - L::kHeaderBytes - owned_slots * L::kOwnedBytes) / p.stage_bytes);
-  };
-  // A second owned slot hides the start of an item, but a third stage matters more.
-  p.owned_slots = stages_beside(2) >= std::min(3, stages_beside(1)) ? 2 : 1;
-  p.stages = stages_beside(p.owned_slots);
-}
-
 // Returns the number of blocks.
 template <class L>
-unsigned plan_schedule(SweepParameters& p, int multiprocessors) {
+unsigned plan_schedule(SweepParameters& p) {
   const Problem& problem = p.problem;
   Schedule& schedule = p.schedule;
   schedule.tile_blocks = ceil_div(p.owned_tiles, L::kGroups);
@@ -40,57 +29,60 @@ unsigned plan_schedule(SweepParameters& p, int multiprocessors) {
     const bool cached = problem.bias_heads() * p.owned_tiles * p.streamed_tiles * tile_bytes <= kCachedBiasBytes;
     schedule.inner_heads = cached ? problem.heads : 1;
     schedule.inner_batch = 1;
-    p.slab_blocks = std::min<unsigned>(schedule.items, multiprocessors);
+    p.slab_blocks = std::min<unsigned>(schedule.items, p.most_blocks);
   }
+  // A block then meets the next block of tiles in each round.
+  if (p.slabs == 0) schedule.rotation = schedule.tile_blocks + 1 - p.slab_blocks % schedule.tile_blocks;
   schedule.outer_heads = problem.heads / schedule.inner_heads;
   return p.slab_blocks * std::max(p.slabs, 1);
 }
 
-template <class T, class L>
-auto choose_instance(const SweepArguments& arguments) {
-  if constexpr (L::kBackward) {
-    const bool sums = arguments.bias_sums != nullptr || arguments.mask_sums != nullptr;
-    return sums ? backward_sweep<T, L, true> : backward_sweep<T, L, false>;
-  } else {
-    return forward_sweep<T, L>;
-  }
-}
-
-template <class T, int Dim, Sweep S, bool OneRow>
+template <class Kernel>
 void launch_kernel(const SweepArguments& arguments, const Queue& queue) {
-  constexpr BlockShape kShape = block_shape(S, Dim, OneRow);
-  using L = Layout<S, Dim, kShape.groups, kShape.rows>;
-  const auto kernel = choose_instance<T, L>(arguments);
+  using L = typename Kernel::L;
   SweepParameters p{};
   static_cast<SweepArguments&>(p) = arguments;
-  const Strided* query_side[] = {&p.problem.q, &p.gradients.out};
-  const Strided* key_side[] = {&p.problem.k, &p.problem.v};
-  const auto& owned = S == Sweep::kKeys ? key_side : query_side;
-  const auto& streamed = S == Sweep::kKeys ? query_side : key_side;
+  const Problem& problem = p.problem;
+  const Gradients& g = p.gradients;
+  using Pair = std::array<const Strided*, 2>;
+  const Pair query_side{&problem.q, &g.out};
+  const Pair key_side{&problem.k, &problem.v};
+  constexpr bool kOwnsKeys = L::kSweep == Sweep::kKeys;
+  const Pair owned = kOwnsKeys ? key_side : query_side;
+  const Pair streamed = kOwnsKeys ? query_side : key_side;
+  const Pair results = kOwnsKeys ? Pair{&g.k, &g.v} : Pair{L::kBackward ? &g.q : &problem.out};
   for (int t = 0; t < 2; ++t) {
-    if (t < L::kOwnedTensors) p.owned[t] = make_tensor_map(*owned[t], {L::kRows, L::kGroups * kTileTokens, Dim});
-    p.streamed[t] = make_tensor_map(*streamed[t], {L::kRows, kTileTokens, Dim});
+    if (t < L::kOwnedTensors) p.owned[t] = make_tensor_map(*owned[t], {1, L::kGroups * kTileTokens, L::kDim});
+    p.streamed[t] = make_tensor_map(*streamed[t], {L::kRows, kTileTokens, L::kDim});
+    p.wanted[t] = t < L::kResults && *results[t];
+    if (p.wanted[t]) p.results[t] = make_tensor_map(*results[t], {1, kTileTokens, L::kDim});
   }
-  p.owned_tiles = static_cast<int>(ceil_div(owned[0]->shape[3], kTileTokens));
-  p.streamed_tiles = static_cast<int>(ceil_div(streamed[0]->shape[3], kTileTokens));
-  p.scale_log2e = logit_scale(p.problem.scale) * kLog2e;
-  plan_rings<L>(p);
-  const unsigned blocks = plan_schedule<L>(p, queue.multiprocessors);
-  launch(kernel, {blocks, L::kThreads, kSharedBytes}, queue, p);
+  if (!L::kBackward && problem.gate)
+    p.results[1] = make_tensor_map(problem.gate, {1, L::kGroups * kTileTokens, L::kDim});
+  p.owned_tiles = tiles_of(owned[0]->shape[3]);
+  p.streamed_tiles = tiles_of(streamed[0]->shape[3]);
+  p.slab_tiles = problem.bias_planes() * p.owned_tiles * p.streamed_tiles;
+  p.scale_log2e = logit_scale(problem.scale) * kLog2e;
+  const unsigned blocks = plan_schedule<L>(p);
+  launch(sweep_kernel<Kernel>, {.blocks = blocks, .threads = L::kThreads, .shared_bytes = kSharedBytes, .early = true},
+         queue, p);
+}
+
+template <class T, int Dim, bool WideBias>
+void launch_for_bias(Sweep sweep, const SweepArguments& arguments, const Queue& queue) {
+  const auto backward = [&]<Sweep S>(const float* sums) {
+    (sums != nullptr ? launch_kernel<BackwardSweep<T, Dim, WideBias, S, true>>
+                     : launch_kernel<BackwardSweep<T, Dim, WideBias, S, false>>)(arguments, queue);
+  };
+  if (sweep == Sweep::kForward) launch_kernel<ForwardSweep<T, Dim, WideBias>>(arguments, queue);
+  if (sweep == Sweep::kQueries) backward.template operator()<Sweep::kQueries>(arguments.bias_sums);
+  if (sweep == Sweep::kKeys) backward.template operator()<Sweep::kKeys>(arguments.mask_sums);
 }
 
 template <class T, int Dim>
 void launch_sweep(Sweep sweep, const SweepArguments& arguments, const Queue& queue) {
-  const auto run = [&]<Sweep S>() {
-    if (arguments.problem.rows == 1) {
-      launch_kernel<T, Dim, S, true>(arguments, queue);
-    } else {
-      launch_kernel<T, Dim, S, false>(arguments, queue);
-    }
-  };
-  if (sweep == Sweep::kForward) run.template operator()<Sweep::kForward>();
-  if (sweep == Sweep::kQueries) run.template operator()<Sweep::kQueries>();
-  if (sweep == Sweep::kKeys) run.template operator()<Sweep::kKeys>();
+  const bool wide = arguments.bias.tile_bytes != kTileScores * sizeof(T);
+  (wide ? launch_for_bias<T, Dim, true> : launch_for_bias<T, Dim, false>)(sweep, arguments, queue);
 }
 
 }  // namespace sidelong::pair::sm90

@@ -26,37 +26,62 @@ struct PackedBias {
 struct Schedule {
   unsigned items;
   unsigned tile_blocks;
+  unsigned rotation;  // of the blocks of tiles in each round, as some have a tile fewer than others
   unsigned inner_heads;
   unsigned inner_batch;
   unsigned row_groups;
   unsigned outer_heads;
 };
 
-// Shared memory: a header, a ring of owned slots, and a ring of stages.
-//   owned slot: [tensors][rows][groups] tiles, then [groups][rows] tiles of terms (backward only)
-//   stage:      [2 tensors][rows] tiles, [rows] tiles of terms, [groups] tiles of the bias
-template <Sweep S, int Dim, int Groups, int Rows>
+// Shared memory: a header and four rings.
+//   owned slot:  for each row, [tensors][groups] tiles, then [groups] tiles of terms (backward only)
+//   result slot: one row's [results][groups] tiles, then each query's shift and sum (forward only)
+//   stage:       [2 tensors][rows] tiles, then [rows] tiles of terms
+//   bias slot:   [groups] tiles
+template <Sweep S, int Dim, bool WideBias>
 struct Layout {
   static constexpr Sweep kSweep = S;
   static constexpr int kDim = Dim;
-  static constexpr int kGroups = Groups;
-  static constexpr int kRows = Rows;
+  static constexpr bool kWideBias = WideBias;
+  static constexpr int kGroups = block_shape(S, Dim).groups;
+  static constexpr int kRows = block_shape(S, Dim).rows;
   static constexpr int kThreads = (kGroups + 1) * cuda::kGroupThreads;
   static constexpr bool kBackward = S != Sweep::kForward;
+  static constexpr int kResults = S == Sweep::kKeys ? 2 : 1;
 
-  static constexpr int kHeaderBytes = 1024;  // keeps the tiles aligned for their swizzle
+  static constexpr int kAlignment = 1024;  // of a tile, for its swizzle
   static constexpr int kTileBytes = cuda::kTileTokens * Dim * 2;
   static constexpr int kOwnedTensors = kBackward ? 2 : 1;
-  static constexpr int kOwnedTensorBytes = kRows * kGroups * kTileBytes;
+  static constexpr int kOwnedTensorBytes = kGroups * kTileBytes;
   static constexpr int kOwnedTermsAt = kOwnedTensors * kOwnedTensorBytes;
-  static constexpr int kRowsTermsBytes = kRows * kTermsTileBytes;
-  static constexpr int kOwnedBytes = kOwnedTermsAt + (kBackward ? kGroups * kRowsTermsBytes : 0);
+  static constexpr int kOwnedRowBytes = kOwnedTermsAt + (kBackward ? kGroups * kTermsTileBytes : 0);
+  static constexpr int kOwnedBytes = kRows * kOwnedRowBytes;
+  static constexpr int kSumsAt = kResults * kOwnedTensorBytes;
+  static constexpr int kResultBytes = kSumsAt + (kBackward ? 0 : 2 * kAlignment);
   static constexpr int kStreamedTensorBytes = kRows * kTileBytes;
   static constexpr int kStreamedTermsAt = 2 * kStreamedTensorBytes;
-  static constexpr int kBiasAt = kStreamedTermsAt + kRowsTermsBytes;
+  static constexpr int kStageBytes = kStreamedTermsAt + kRows * kTermsTileBytes;
+  static constexpr int kBiasTileBytes = kTileScores * (WideBias ? 4 : 2);
+  static constexpr int kBiasBytes = kGroups * kBiasTileBytes;
 
-  static_assert(kHeaderBytes + kOwnedBytes + 2 * (kBiasAt + kGroups * kTileScores * 4) <= kSharedBytes,
-                "two stages must fit beside a float32 bias");
+  // Each ring gets the fewest slots that work, and what is left goes first where it helps most. An owned row is given
+  // back after its last step, so with three rows or more the next item's has time to come without a second slot.
+  static constexpr int kFewestResults = kBackward ? 1 : kRows;
+  static constexpr int kRoom =
+      kSharedBytes - kAlignment - kOwnedBytes - kFewestResults * kResultBytes - 3 * kStageBytes - kBiasBytes;
+  static constexpr int kBiasSlots = kRoom >= kBiasBytes ? 2 : 1;
+  static constexpr int kRoomAfterBias = kRoom - (kBiasSlots - 1) * kBiasBytes;
+  static constexpr int kOwnedSlots = kRows < 3 && kRoomAfterBias >= kOwnedBytes ? 2 : 1;
+  static constexpr int kRoomAfterOwned = kRoomAfterBias - (kOwnedSlots - 1) * kOwnedBytes;
+  static constexpr int kResultSlots = kBackward && kRows > 1 && kRoomAfterOwned >= kResultBytes ? 2 : kFewestResults;
+
+  static constexpr int kOwnedAt = kAlignment;
+  static constexpr int kResultsAt = kOwnedAt + kOwnedSlots * kOwnedBytes;
+  static constexpr int kBiasAt = kResultsAt + kResultSlots * kResultBytes;
+  static constexpr int kStagesAt = kBiasAt + kBiasSlots * kBiasBytes;
+  static constexpr int kStages = (kSharedBytes - kStagesAt) / kStageBytes >= 4 ? 4 : 3;
+
+  static_assert(kRoom >= 0);
 };
 
 // The part that the caller of a sweep fills. The tensors of `problem` and `gradients` are aligned, and
@@ -64,26 +89,29 @@ struct Layout {
 struct SweepArguments {
   Problem problem;
   Gradients gradients;
-  TermsArray owned_terms;
-  TermsArray streamed_terms;
+  TermsArray queries;  // backward only
+  TermsArray keys;
+  TileRange* ranges;
   PackedBias bias;
 
   Offsets offsets;
-  float* bias_sums;  // queries: [slabs] of PackedBias's layout in float32, zeroed; may be null
-  int slabs;         // queries: if not 0, one block alone adds to each tile of each slab
-  float* mask_sums;  // keys: [batch][rows][heads][keys], zeroed; may be null
+  float* bias_sums;   // queries: [slabs] of PackedBias's layout in float32, zeroed; may be null
+  int slabs;          // queries: if not 0, one block alone adds to each tile of each slab
+  float* mask_sums;   // keys: [batch][rows][heads][keys], zeroed; may be null
+  bool second_sweep;  // it follows another, and needs nothing from it
+  int most_blocks;    // unless there are slabs
 };
 
 struct SweepParameters : SweepArguments {
   CUtensorMap owned[2];
   CUtensorMap streamed[2];
+  CUtensorMap results[2];  // forward, the second is the gate
+  bool wanted[2];
   Schedule schedule;
   int owned_tiles;
   int streamed_tiles;
-  int owned_slots;
-  int stages;
-  int stage_bytes;
   unsigned slab_blocks;  // how many blocks share a slab
+  std::int64_t slab_tiles;
   float scale_log2e;
 };
 

@@ -14,7 +14,7 @@ using cuda::Queue, cuda::stage, cuda::Staged;
 
 std::int64_t bias_tiles(const Problem& p) { return p.bias_planes() * tiles_of(p.queries) * tiles_of(p.keys); }
 
-BlockShape shape_of(Sweep sweep, const Problem& p) { return block_shape(sweep, padded_dim(p.dim), p.rows == 1); }
+BlockShape shape_of(Sweep sweep, const Problem& p) { return block_shape(sweep, padded_dim(p.dim)); }
 
 std::int64_t padded_rows(Sweep sweep, const Problem& p) { return round_up(p.rows, shape_of(sweep, p).rows); }
 
@@ -31,9 +31,10 @@ PackedBias take_bias(Arena& arena, const Problem& p, bool wanted) {
   return {arena.take<std::byte>(bias_tiles(p) * tile_bytes), tile_bytes};
 }
 
-// For repeatable gradients: as many copies of the bias gradient as give each multiprocessor a strip of its
-// own.
-int count_slabs(const Problem& p, int multiprocessors) {
+// For repeatable gradients: as many copies of the bias gradient as give each multiprocessor a strip of its own. Copies
+// push each other out of L2, so where a sweep over the keys follows, nearly half the multiprocessors are left to that.
+int count_slabs(const Problem& p, int multiprocessors, bool sweep_keys) {
+  if (sweep_keys) multiprocessors = multiprocessors * 6 / 11;
   const BlockShape shape = shape_of(Sweep::kQueries, p);
   const std::int64_t planes = p.bias_batch() * p.bias_heads();
   const std::int64_t strips = planes * ceil_div(tiles_of(p.queries), shape.groups);
@@ -41,23 +42,42 @@ int count_slabs(const Problem& p, int multiprocessors) {
   return static_cast<int>(std::clamp<std::int64_t>(multiprocessors / strips, 1, sharers));
 }
 
+// Blocks work on several rows. A batch of single rows that share their bias is the same problem as one batch of rows.
+void make_batch_rows(Problem& p, Gradients& g) {
+  if (p.rows > 1 || p.bias_batch() > 1) return;
+  std::swap(p.batch, p.rows);
+  for (Strided* tensor : {&p.q, &p.k, &p.v, &p.key_mask, &p.gate, &p.out, &p.stats, &p.lse, &g.out, &g.lse, &g.q, &g.k,
+                          &g.v, &g.key_mask, &g.gate}) {
+    std::swap(tensor->shape[0], tensor->shape[1]);
+    std::swap(tensor->stride[0], tensor->stride[1]);
+  }
+}
+
+KeyTermsJob<Terms, Encoder> plan_key_terms(SweepArguments& arguments, std::int64_t rows, Arena& arena) {
+  const Problem& p = arguments.problem;
+  arguments.offsets = Offsets(p, arena);
+  arguments.keys = TermsArray::take(arena, p.batch, rows, 1, p.keys);
+  arguments.ranges = arena.take<TileRange>(p.batch * rows);
+  return {arguments.keys, arguments.offsets.mask, arguments.ranges, Encoder(p.scale)};
+}
+
 }  // namespace
 
 void forward(const Problem& problem, const Queue& queue, Arena& arena, bool run) {
   SweepArguments arguments{};
   Problem& p = arguments.problem = problem;
+  make_batch_rows(p, arguments.gradients);
   const auto inputs = stage(arena, p.q, p.k, p.v, p.gate);
   const auto [out] = stage(arena, p.out);
   keep_stats_for_empty_queries(p, arena);
-  arguments.offsets = Offsets(p, arena);
-  arguments.streamed_terms = TermsArray::take(arena, p.batch, padded_rows(Sweep::kForward, p), 1, p.keys);
+  const auto key_terms = plan_key_terms(arguments, padded_rows(Sweep::kForward, p), arena);
   arguments.bias = take_bias(arena, p, true);
   if (!run) return;
 
   const cuda::DeviceGuard guard(queue.device);
   for (const Staged& input : inputs) input.copy_in(queue);
-  write_key_terms(p, arguments.streamed_terms, arguments.offsets, Encoder(p.scale), queue);
-  if (p.pair_bias) pack_bias(p, arguments.offsets, arguments.bias, {}, queue);
+  run_jobs(p, queue, key_terms, PackBiasJob{.offsets = arguments.offsets.bias, .for_queries = arguments.bias});
+  arguments.most_blocks = queue.multiprocessors;
   run_sweep(Sweep::kForward, arguments, queue);
   if (p.empty_is_mean) write_mean_to_empty_queries(p, queue);
   out.copy_out(queue);
@@ -68,6 +88,7 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
   SweepArguments arguments{};
   Problem& p = arguments.problem = problem;
   Gradients& g = arguments.gradients = gradients;
+  make_batch_rows(p, g);
   const bool sweep_queries = g.q || g.pair_bias;
   const bool sweep_keys = g.k || g.v || g.key_mask;
   const auto inputs = stage(arena, p.q, p.k, p.v, p.gate, p.out, g.out);
@@ -75,49 +96,45 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
   const Strided gated = p.gate ? cuda::aligned_like(g.out, arena) : g.out;
 
   const std::int64_t rows = std::max(padded_rows(Sweep::kQueries, p), padded_rows(Sweep::kKeys, p));
-  const TermsArray queries = TermsArray::take(arena, p.batch, rows, p.heads, p.queries);
-  const TermsArray keys = TermsArray::take(arena, p.batch, rows, 1, p.keys);
-  const Offsets offsets(p, arena);
-  const PackedBias bias_for_queries = take_bias(arena, p, sweep_queries);
-  const PackedBias bias_for_keys = take_bias(arena, p, sweep_keys);
-
-  const int slabs = deterministic && g.pair_bias ? count_slabs(p, queue.multiprocessors) : 0;
-  const std::int64_t bias_sum_count = std::max(slabs, 1) * bias_tiles(p) * kTileScores;
+  arguments.queries = TermsArray::take(arena, p.batch, rows, p.heads, p.queries);
+  const auto key_terms = plan_key_terms(arguments, rows, arena);
+  const int slabs = deterministic && g.pair_bias ? count_slabs(p, queue.multiprocessors, sweep_keys) : 0;
+  const int copies = g.pair_bias ? std::max(slabs, 1) : 0;
+  const PackBiasJob pack{arguments.offsets.bias, take_bias(arena, p, sweep_queries), take_bias(arena, p, sweep_keys),
+                         arena.take<float>(copies * bias_tiles(p) * kTileScores), copies};
   const std::int64_t mask_sum_count = p.batch * p.rows * p.heads * p.keys;
-  float* bias_sums = g.pair_bias ? arena.take<float>(bias_sum_count) : nullptr;
   float* mask_sums = g.key_mask ? arena.take<float>(mask_sum_count) : nullptr;
   if (!run) return;
 
   const cuda::DeviceGuard guard(queue.device);
   for (const Staged& input : inputs) input.copy_in(queue);
-  write_query_terms(p, g, queries, gated, Encoder(p.scale), queue);
+  if (g.key_mask) cuda::zero(mask_sums, mask_sum_count, queue);
+  const auto prepare = [&]<class T>() {
+    run_jobs(p, queue, key_terms, pack,
+             QueryTermsJob<T, Terms, Encoder>{g, arguments.queries, gated, Encoder(p.scale)});
+  };
+  p.q.type == DataType::kFloat16 ? prepare.operator()<cuda::Half>() : prepare.operator()<cuda::BFloat16>();
   g.out = gated;
-  if (sweep_queries || sweep_keys) {
-    write_key_terms(p, keys, offsets, Encoder(p.scale), queue);
-    if (p.pair_bias) pack_bias(p, offsets, bias_for_queries, bias_for_keys, queue);
-  }
   if (sweep_queries) {
     SweepArguments sweep = arguments;
-    sweep.owned_terms = queries;
-    sweep.streamed_terms = keys;
-    sweep.bias = bias_for_queries;
-    sweep.bias_sums = bias_sums;
+    sweep.bias = pack.for_queries;
+    sweep.bias_sums = g.pair_bias ? pack.sums : nullptr;
     sweep.slabs = slabs;
-    if (g.pair_bias) cuda::zero(bias_sums, bias_sum_count, queue);
+    sweep.most_blocks = queue.multiprocessors;
     run_sweep(Sweep::kQueries, sweep, queue);
-    if (g.pair_bias) unpack_bias_gradient(bias_sums, std::max(slabs, 1), g.pair_bias, queue);
   }
   if (sweep_keys) {
     SweepArguments sweep = arguments;
-    sweep.owned_terms = keys;
-    sweep.streamed_terms = queries;
-    sweep.bias = bias_for_keys;
+    sweep.bias = pack.for_keys;
     sweep.mask_sums = mask_sums;
-    if (g.key_mask) cuda::zero(mask_sums, mask_sum_count, queue);
+    sweep.second_sweep = sweep_queries;
+    // Beside a sweep with slabs, short blocks take each multiprocessor as it comes free.
+    sweep.most_blocks = queue.multiprocessors * (slabs > 0 ? 8 : 1);
     run_sweep(Sweep::kKeys, sweep, queue);
-    if (g.key_mask) sum_mask_gradient(mask_sums, p.heads, g.key_mask, queue);
-    if (g.v && p.empty_is_mean) add_empty_queries_to_grad_v(p, g, queue);
   }
+  if (g.pair_bias) unpack_bias_gradient(pack.sums, copies, g.pair_bias, queue);
+  if (g.key_mask) sum_mask_gradient(mask_sums, p.heads, g.key_mask, queue);
+  if (g.v && p.empty_is_mean) add_empty_queries_to_grad_v(p, g, queue);
   for (const Staged& output : outputs) output.copy_out(queue);
 }
 

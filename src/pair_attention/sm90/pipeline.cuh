@@ -1,124 +1,179 @@
 // The frame that the three sweeps share. Blocks are persistent, one to a multiprocessor.
 //
-// One thread of the last warpgroup is the producer: for each item it loads the owned tiles, then one stage
-// for every 64 streamed tokens. Each other warpgroup is a consumer: it owns 64 tokens in all of the item's
-// rows, and reads a stage's bias tile into registers once for all of them.
+// Each consumer warpgroup owns 64 tokens in all of an item's rows. A step is one row and one streamed tile: the tensor
+// cores make its scores, the threads turn them into weights, and the tensor cores add these up together with making the
+// next step's scores. That goes on across items, and a row's results are written in its first step of the next item.
+//
+// While one group's products read shared memory, any other access to it takes a hundred cycles or more. So no step
+// waits for one: barriers are tested, and the bias is read, a step ahead.
+//
+// A sweep is a class with
+//   struct Step                            a step's `scores`, and pin() for all that the tensor cores give it
+//   score(step, view, r, masked)           issues the products that make a step
+//   weigh<First>(view, step, r, add_bias)  makes its weights; add_bias(scale) turns scores into base-2 logits
+//   add(r, streamed, starts)               issues the products that add up the last weights
+//   pin_sums(r)                            pins the registers of those
+//   prepare_write(r, round)                rounds 0 and 1 come apart, and well before write(view, r)
+//   start_tile(work, first)
+//   end_tile(part, when)                   part 0 follows a tile's last step; 1 and 2 come during the next step
 #pragma once
 
-#include "cuda/hopper/tma.cuh"
-#include "cuda/hopper/wgmma.cuh"
-#include "pair_attention/sm90/parameters.cuh"
+#include "pair_attention/sm90/group_view.cuh"
+#include "pair_attention/sm90/producers.cuh"
 
 namespace sidelong::pair::sm90 {
 
-using namespace cuda;          // NOLINT(google-build-using-namespace)
-using namespace cuda::hopper;  // NOLINT(google-build-using-namespace)
-
-struct Item {
-  int batch;
-  int head;
-  int row;   // the first
-  int tile;  // the first for the producer; its own for a consumer
-
-  SIDELONG_DEVICE int token() const { return tile * kTileTokens; }
-};
-
-// The position of a tile in a PackedBias.
-SIDELONG_DEVICE std::int64_t bias_tile(const SweepParameters& p, const Item& item, int streamed_tile) {
-  return (p.problem.bias_plane(item.batch, item.head) * p.streamed_tiles + streamed_tile) * p.owned_tiles + item.tile;
-}
-
-template <class L>
-struct SharedMemory {
-  static constexpr int kStageBarriersAt = 2 * Ring::kBarrierBytes;
-  static constexpr int kItemsAt = kStageBarriersAt + kMaxStages * Ring::kBarrierBytes;
-  static constexpr int kConstantTermsAt = 256;  // eight tokens, all the same
-  static_assert(kItemsAt + 2 * sizeof(Item) <= kConstantTermsAt);
-
-  const SweepParameters& p;
-  SharedAddress base;
-  Ring owned{base, p.owned_slots};
-  Ring stages{base + kStageBarriersAt, p.stages};
-
-  SIDELONG_DEVICE SharedAddress item_at() const { return base + kItemsAt + owned.slot * sizeof(Item); }
-  SIDELONG_DEVICE int owned_offset() const { return L::kHeaderBytes + owned.slot * L::kOwnedBytes; }
-  SIDELONG_DEVICE int stage_offset() const {
-    return L::kHeaderBytes + p.owned_slots * L::kOwnedBytes + stages.slot * p.stage_bytes;
-  }
-};
-
-template <class L>
-SIDELONG_DEVICE Item find_item(const Schedule& schedule, unsigned index) {
-  const auto next_digit = [&index](unsigned radix) {
-    const unsigned digit = index % radix;
-    index /= radix;
-    return static_cast<int>(digit);
-  };
-  Item item;
-  item.tile = next_digit(schedule.tile_blocks) * L::kGroups;
-  item.head = next_digit(schedule.inner_heads);
-  item.batch = next_digit(schedule.inner_batch);
-  item.row = next_digit(schedule.row_groups) * L::kRows;
-  // An axis is wholly inner or wholly outer, so one of its two digits is zero.
-  item.head += next_digit(schedule.outer_heads);
-  item.batch += static_cast<int>(index);
-  return item;
-}
-
-template <class L>
-SIDELONG_DEVICE void produce(SharedMemory<L> shared) {
-  const SweepParameters& p = shared.p;
-  for (unsigned index = blockIdx.x; index < p.schedule.items; index += gridDim.x, shared.owned.advance()) {
-    const Item item = find_item<L>(p.schedule, index);
-    const int groups = min(L::kGroups, p.owned_tiles - item.tile);
-
-    const SharedAddress slot = shared.base + shared.owned_offset();
-    const Barrier owned = shared.owned.full();
-    for (int t = 0; t < L::kOwnedTensors && p.owned_slots == 1; ++t) {
-      prefetch_box(p.owned[t], item.batch, item.row, item.head, item.token());
-    }
-    shared.owned.wait_until_empty();
-    store_shared(shared.item_at(), make_uint4(item.batch, item.head, item.row, item.tile));
-    owned.arrive_expecting(L::kOwnedTermsAt + (L::kBackward ? groups * L::kRowsTermsBytes : 0));
-    for (int t = 0; t < L::kOwnedTensors; ++t) {
-      load_box(slot + t * L::kOwnedTensorBytes, p.owned[t], item.batch, item.row, item.head, item.token(), owned);
-    }
-#pragma unroll 1
-    for (int g = 0; L::kBackward && g < groups; ++g) {
-      load_bytes(slot + L::kOwnedTermsAt + g * L::kRowsTermsBytes,
-                 p.owned_terms.tile(item.batch, item.head, item.tile + g, item.row), L::kRowsTermsBytes, owned);
-    }
-
-    const int bias_bytes = groups * p.bias.tile_bytes;
-#pragma unroll 1
-    for (int tile = 0; tile < p.streamed_tiles; ++tile, shared.stages.advance()) {
-      const SharedAddress stage = shared.base + shared.stage_offset();
-      const Barrier full = shared.stages.full();
-      shared.stages.wait_until_empty();
-      full.arrive_expecting(L::kBiasAt + bias_bytes);
-      for (int t = 0; t < 2; ++t) {
-        load_box(stage + t * L::kStreamedTensorBytes, p.streamed[t], item.batch, item.row, item.head,
-                 tile * kTileTokens, full);
-      }
-      load_bytes(stage + L::kStreamedTermsAt, p.streamed_terms.tile(item.batch, item.head, tile, item.row),
-                 L::kRowsTermsBytes, full);
-      if (bias_bytes > 0) {
-        load_bytes(stage + L::kBiasAt, p.bias.data + bias_tile(p, item, tile) * p.bias.tile_bytes, bias_bytes, full);
-      }
-    }
-  }
-}
-
-// A consumer warpgroup's view of the pipeline.
-//
-// A sweep issues each step's last products together with the next step's first ones, so a stage stays in use
-// until the first step on the stage after it has finished.
 template <class T, class L>
-class Consumer {
+class Consumer : GroupView<T, L> {
+  using View = GroupView<T, L>;
+  using View::shared_, View::group_, View::streamed, View::load_bias, View::convert_bias;
+
  public:
-  SIDELONG_DEVICE Consumer(const SharedMemory<L>& shared, int group)
-      : shared_(shared), origin_(Operand::at(shared.base)), group_(group) {
+  SIDELONG_DEVICE Consumer(const SharedMemory<L>& shared, int group) : View(shared, group) {
     if (group == L::kGroups - 1) pass_turn();
+  }
+
+  template <class Sweep>
+  SIDELONG_DEVICE void run(Sweep& sweep) {
+    read_work();
+    for (;;) {
+      const bool works = group_ < work_.groups;
+      if (works) take_items(sweep);
+      if (!sit_out(sweep, works)) return;
+    }
+  }
+
+ private:
+  static constexpr int kLastRow = L::kRows - 1;
+
+  // Works until an item has no tile for this group. The last one's results are then still to write.
+  template <class Sweep>
+  SIDELONG_DEVICE void take_items(Sweep& sweep) {
+    Scores bias;
+    shared_.stages.wait_until_full();
+    load_bias(bias);
+    last_streamed_ = streamed(0, 0);
+    for (int follows = 0; group_ < work_.groups; follows = 1) {
+      take_tile<true>(sweep, bias, work_.tiles, follows);
+      for (int left = work_.tiles - 1; left > 0; --left) take_tile<false>(sweep, bias, left, true);
+      next_item();
+    }
+    sweep.end_tile(1), sweep.end_tile(2);
+    sweep.pin_sums(kLastRow);
+    mma_begin();
+    sweep.add(kLastRow, last_streamed_, last_starts_);
+    mma_commit();
+    mma_wait();
+    sweep.pin_sums(kLastRow);
+    last_stage_.arrive();
+  }
+
+  // `left` counts this tile too. `follows` is false if no step came before.
+  template <bool First, class Sweep>
+  SIDELONG_DEVICE void take_tile(Sweep& sweep, Scores& bias, int left, bool follows) {
+    bool owned_ready = false;
+#pragma unroll
+    for (int r = 0; r < L::kRows; ++r) {
+      const int before = (r + kLastRow) % L::kRows;
+      if (First && !owned_ready) shared_.owned.wait_until_full(r);
+      if (First) sweep.prepare_write(r, 0);
+      typename Sweep::Step step;
+      take_turn();
+      if (r == 0) sweep.end_tile(1, follows);
+      sweep.pin_sums(before);
+      mma_begin();
+      sweep.score(step, *this, r, left <= work_.masked);
+      const bool result_ready = First && shared_.results.is_full();
+      const bool stage_ready = r == kLastRow && shared_.stages.next().is_full();
+      owned_ready = First && r < kLastRow && shared_.owned.is_full(r + 1);
+      if (r == 0) sweep.end_tile(2, follows), convert_bias(bias);
+      sweep.add(before, last_streamed_, r == 0 ? last_starts_ : First);
+      mma_commit();
+      if (First) sweep.prepare_write(r, 1);
+      if (r == 0) sweep.start_tile(work_, First);
+      mma_wait();
+      step.pin(), sweep.pin_sums(before);
+      pass_turn();
+      if (r == 0) last_stage_.arrive(follows), release_bias();
+      shared_.owned.empty(r).arrive(left == 1);
+
+      if (First)
+        hand_over(result_ready, [&] {
+          if (follows) sweep.write(*this, r);
+        });
+      last_streamed_ = streamed(0, r);
+      if (r == kLastRow) {
+        last_stage_ = shared_.stages.empty();
+        shared_.stages.advance();
+        if (!stage_ready) shared_.stages.wait_until_full();
+      }
+      sweep.template weigh<First>(*this, step, r, [&](float scale_log2e) {
+#pragma unroll
+        for (int i = 0; i < kThreadScores; ++i) step.scores[i] = fmaf(step.scores[i], scale_log2e, bias[i]);
+        if (r == kLastRow) load_bias(bias);
+      });
+    }
+    sweep.end_tile(0);
+    last_starts_ = First;
+  }
+
+  // Keeps up with the others through an item in which this group has no tile. Returns false if it is the empty one.
+  template <class Sweep>
+  SIDELONG_DEVICE bool sit_out(Sweep& sweep, bool follows) {
+    const bool real = work_.tiles > 0;
+#pragma unroll
+    for (int r = 0; r < L::kRows; ++r) {
+      if (real) {
+        if (r == 0) skip_stage();
+        shared_.owned.wait_until_full(r);
+        shared_.owned.empty(r).arrive();
+        take_turn(), pass_turn();
+      }
+      hand_over(false, [&] {
+        if (follows) sweep.prepare_write(r, 0), sweep.prepare_write(r, 1), sweep.write(*this, r);
+      });
+    }
+    if (!real) return false;
+    for (int tile = 1; tile < work_.tiles; ++tile) {
+      skip_stage();
+      for (int r = 0; r < L::kRows; ++r) take_turn(), pass_turn();
+    }
+    next_item();
+    return true;
+  }
+
+  SIDELONG_DEVICE void skip_stage() {
+    shared_.stages.wait_until_full();
+    shared_.stages.empty().arrive();
+    shared_.stages.advance();
+    release_bias();
+  }
+
+  // One row of the last item's results, which write() puts in place.
+  template <class Write>
+  SIDELONG_DEVICE void hand_over(bool ready, Write write) {
+    if (!after_item_) return;
+    if (!ready) shared_.results.wait_until_full();
+    write();
+    shared_.results.empty().arrive();
+    shared_.results.advance();
+  }
+
+  // The shuffles tell the compiler that the values are uniform across the warp.
+  SIDELONG_DEVICE void read_work() {
+    shared_.items.wait_until_full();
+    work_ = record_at<Work>(shared_.work_at(shared_.items));
+    work_.groups = __shfl_sync(kFullWarp, work_.groups, 0);
+    work_.masked = __shfl_sync(kFullWarp, work_.masked, 0);
+    work_.tiles = __shfl_sync(kFullWarp, work_.tiles, 0);
+  }
+
+  SIDELONG_DEVICE void next_item() {
+    after_item_ = 1;
+    shared_.items.empty().arrive();
+    shared_.items.advance();
+    shared_.owned.advance();
+    read_work();
   }
 
   // The groups take turns at the tensor cores, from issuing a step's products until these have finished. Left
@@ -132,115 +187,40 @@ class Consumer {
     keep_order();
   }
 
-  // Calls work() for each of the block's items in which this group has tokens.
-  template <class Work>
-  SIDELONG_DEVICE void for_each_item(Work work) {
-    const SweepParameters& p = shared_.p;
-    for (unsigned index = blockIdx.x; index < p.schedule.items; index += gridDim.x, shared_.owned.advance()) {
-      shared_.owned.wait_until_full();
-      if (__shfl_sync(kFullWarp, item().tile, 0) < p.owned_tiles) {
-        work();
-        continue;
-      }
-      for (int tile = 0; tile < p.streamed_tiles; ++tile) {
-        wait_for_stage();
-        for (int r = 0; r < L::kRows; ++r) take_turn(), pass_turn();
-        leave_stage();
-        release_last_stage();
-      }
-      shared_.owned.empty().arrive();
-    }
+  SIDELONG_DEVICE void release_bias() {
+    shared_.bias.empty().arrive();
+    shared_.bias.advance();
   }
 
-  SIDELONG_DEVICE Item item() const {
-    const uint4 words = load_shared(shared_.item_at());
-    return {static_cast<int>(words.x), static_cast<int>(words.y), static_cast<int>(words.z),
-            static_cast<int>(words.w) + group_};
-  }
-
-  // Gives back the item's shared memory, once all its products have finished.
-  SIDELONG_DEVICE Item finish_item() {
-    const Item finished = item();
-    release_last_stage();
-    shared_.owned.empty().arrive();
-    return finished;
-  }
-
-  SIDELONG_DEVICE void wait_for_stage() const { shared_.stages.wait_until_full(); }
-  SIDELONG_DEVICE void leave_stage() {
-    last_stage_ = shared_.stages.empty();
-    shared_.stages.advance();
-  }
-  SIDELONG_DEVICE void release_last_stage(bool when = true) const { last_stage_.arrive(when); }
-
-  SIDELONG_DEVICE Operand owned(int tensor, int row) const {
-    return origin_ + (shared_.owned_offset() + group_ * L::kTileBytes) +
-           (tensor * L::kOwnedTensorBytes + row * L::kGroups * L::kTileBytes);
-  }
-  SIDELONG_DEVICE Operand streamed(int tensor, int row) const {
-    return origin_ + shared_.stage_offset() + (tensor * L::kStreamedTensorBytes + row * L::kTileBytes);
-  }
-  SIDELONG_DEVICE NarrowTile<false> owned_terms(int row) const {
-    return {origin_ + (shared_.owned_offset() + group_ * L::kRowsTermsBytes) +
-            (L::kOwnedTermsAt + row * kTermsTileBytes)};
-  }
-  SIDELONG_DEVICE NarrowTile<false> streamed_terms(int row) const {
-    return {origin_ + shared_.stage_offset() + (L::kStreamedTermsAt + row * kTermsTileBytes)};
-  }
-  // Forward, those of a query with no log-sum-exp; backward, the selector.
-  SIDELONG_DEVICE NarrowTile<true> constant_terms() const { return {origin_ + SharedMemory<L>::kConstantTermsAt}; }
-
-  // A stage's tile of the bias comes in two halves: the loads go before a step's products, which would keep
-  // them from shared memory, and the conversion after, while the products run. The result is the bias times
-  // log2(e). With no bias, both leave `bias` as it is.
-  SIDELONG_DEVICE void load_bias(Scores& bias) const {
-    const int bytes = shared_.p.bias.tile_bytes;
-    const SharedAddress at = thread_base_ + shared_.stage_offset() + L::kBiasAt + group_ * bytes;
-    const auto load_half = [&](int half) {
-#pragma unroll
-      for (int i = 4 * half; i < 4 * half + 4; ++i) {
-        const uint4 vector = load_shared(at + i * kGroupThreads * sizeof(uint4));
-        bias[4 * i] = __uint_as_float(vector.x), bias[4 * i + 1] = __uint_as_float(vector.y);
-        bias[4 * i + 2] = __uint_as_float(vector.z), bias[4 * i + 3] = __uint_as_float(vector.w);
-      }
-    };
-    if (bytes > 0) load_half(0);
-    if (bytes > kTileScores * sizeof(T)) load_half(1);
-  }
-
-  SIDELONG_DEVICE void convert_bias(Scores& bias) const {
-    if (shared_.p.bias.tile_bytes != kTileScores * sizeof(T)) return;
-    constexpr int kHalf = kThreadScores / 2;
-#pragma unroll
-    for (int i = 0; i < kHalf; ++i) {
-      const float2 pair = unpack<T>(__float_as_uint(bias[i]));
-      bias[i] = pair.x * kLog2e;
-      bias[kHalf + i] = pair.y * kLog2e;
-    }
-  }
-
- private:
-  SharedMemory<L> shared_;
-  SharedAddress thread_base_ = shared_.base + group_thread() * sizeof(uint4);
-  Operand origin_;
-  int group_;
+  Work work_{};
+  int after_item_ = 0;  // flags are int, as a bool would take a vector register
+  // Of the step and the tile before.
+  Operand last_streamed_{};
+  int last_starts_ = 1;
   Barrier last_stage_{};
 };
 
-// The body of a sweep's kernel: work(consumer) handles one item.
-template <class T, class L, class Work>
-SIDELONG_DEVICE void run_pipeline(const SweepParameters& p, Work work) {
+template <class Sweep>
+__global__ __launch_bounds__(Sweep::L::kThreads, 1) void sweep_kernel(const __grid_constant__ SweepParameters p) {
+  using L = typename Sweep::L;
   extern __shared__ __align__(1024) std::byte memory[];
   const SharedMemory<L> shared{p, static_cast<SharedAddress>(__cvta_generic_to_shared(memory))};
   if (threadIdx.x == 0) {
     // Every reader arrives, not one for each warp: racecheck can then see that the reads have finished.
     constexpr int kReaders = L::kGroups * kGroupThreads;
-    shared.owned.init(kReaders);
-    shared.stages.init(kReaders);
+    shared.items.init(1, kReaders + kLoaders);
+    shared.owned.init(1, kReaders);
+    shared.stages.init(2, kReaders);
+    shared.bias.init(1, kReaders);
+    shared.results.init(1, kReaders);
   }
   if (threadIdx.x < 8) {
     store_shared(shared.base + shared.kConstantTermsAt + threadIdx.x * sizeof(Terms),
                  L::kBackward ? selector_terms() : mask_selector_terms());
+  }
+  for (unsigned at = threadIdx.x * sizeof(uint4); p.bias.tile_bytes == 0 && at < L::kBiasSlots * L::kBiasBytes;
+       at += L::kThreads * sizeof(uint4)) {
+    store_shared(shared.base + L::kBiasAt + at, {});
   }
   publish_shared();
   __syncthreads();
@@ -248,11 +228,11 @@ SIDELONG_DEVICE void run_pipeline(const SweepParameters& p, Work work) {
   const int group = __shfl_sync(kFullWarp, static_cast<int>(threadIdx.x / kGroupThreads), 0);
   if (group == L::kGroups) {
     shrink_registers_to<L::kGroups == 2 ? 40 : 32>();
-    if (group_thread() == 0) produce(shared);
+    produce(shared);
   } else {
     grow_registers_to<L::kGroups == 2 ? 232 : 160>();
-    Consumer<T, L> consumer(shared, group);
-    consumer.for_each_item([&] { work(consumer); });
+    Sweep sweep{p};
+    Consumer<typename Sweep::T, L>(shared, group).run(sweep);
   }
 }
 

@@ -1,0 +1,115 @@
+// One consumer warpgroup's part of the slots that are current in shared memory.
+#pragma once
+
+#include "cuda/hopper/wgmma.cuh"
+#include "pair_attention/sm90/shared_memory.cuh"
+
+namespace sidelong::pair::sm90 {
+
+template <class T, class L>
+class GroupView {
+ public:
+  SIDELONG_DEVICE GroupView(const SharedMemory<L>& shared, int group)
+      : shared_(shared), origin_(Operand::at(shared.base)), group_(group) {
+    asm volatile("" : "+r"(thread_bias_));  // or it is worked out again for every stage
+  }
+
+  SIDELONG_DEVICE Operand owned(int tensor, int row) const {
+    return origin_ + (shared_.owned_offset() + group_ * L::kTileBytes) +
+           (row * L::kOwnedRowBytes + tensor * L::kOwnedTensorBytes);
+  }
+  SIDELONG_DEVICE Operand streamed(int tensor, int row) const {
+    return origin_ + shared_.stage_offset() + (tensor * L::kStreamedTensorBytes + row * L::kTileBytes);
+  }
+  SIDELONG_DEVICE NarrowTile<false> owned_terms(int row) const {
+    return {origin_ + (shared_.owned_offset() + group_ * kTermsTileBytes) +
+            (row * L::kOwnedRowBytes + L::kOwnedTermsAt)};
+  }
+  SIDELONG_DEVICE NarrowTile<false> streamed_terms(int row) const {
+    return {origin_ + shared_.stage_offset() + (L::kStreamedTermsAt + row * kTermsTileBytes)};
+  }
+  // Forward, those of a query with no log-sum-exp; backward, the selector.
+  SIDELONG_DEVICE NarrowTile<true> constant_terms() const { return {origin_ + SharedMemory<L>::kConstantTermsAt}; }
+
+  // Of this group's tile in one row.
+  SIDELONG_DEVICE Place place(int row) const {
+    const auto first = record_at<Place>(shared_.place_at(shared_.items));
+    return {first.batch, first.head, first.row + row, first.tile + group_};
+  }
+
+  // These three work on the slot of the row whose results are due.
+  SIDELONG_DEVICE void put_result(int result, const Features<L::kDim>& x, float upper, float lower) const {
+#pragma unroll
+    for (int c = 0; c < L::kDim; c += 16) {
+      const auto word = [&](int i, float by) { return pack<T>(x[c / 2 + i] * by, x[c / 2 + i + 1] * by); };
+      store_matrices(result_line(c) + result * L::kOwnedTensorBytes,
+                     {word(0, upper), word(2, lower), word(4, upper), word(6, lower)});
+    }
+  }
+
+  SIDELONG_DEVICE void get_gate(Features<L::kDim>& gate) const {
+#pragma unroll
+    for (int c = 0; c < L::kDim; c += 16) {
+      const uint4 vector = load_matrices(result_line(c));
+      const std::uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        gate[c / 2 + 2 * i] = unpack<T>(words[i]).x, gate[c / 2 + 2 * i + 1] = unpack<T>(words[i]).y;
+    }
+  }
+
+  SIDELONG_DEVICE void put_sums(const float (&shifts)[2], const float (&sums)[2]) const {
+    const int thread = static_cast<int>(own_thread());
+    auto* pairs = &record_at<float2>(shared_.base + shared_.result_offset() + L::kSumsAt);
+    for (int side = 0; side < 2 && thread % kQuad == 0; ++side) {
+      pairs[group_ * kTileTokens + token_of(thread, side)] = {shifts[side], sums[side]};
+    }
+  }
+
+  // A tile of the bias is read as soon as the last one has been used, and converted while the next products run. The
+  // result is the bias times log2(e).
+  SIDELONG_DEVICE void load_bias(Scores& bias) const {
+#pragma unroll
+    for (int i = 0; i < kThreadScores / (L::kWideBias ? 1 : 2); i += 4) {
+      const uint4 vector = load_shared(thread_bias_ + shared_.bias_offset() + i * kGroupThreads * sizeof(float));
+      bias[i] = __uint_as_float(vector.x), bias[i + 1] = __uint_as_float(vector.y);
+      bias[i + 2] = __uint_as_float(vector.z), bias[i + 3] = __uint_as_float(vector.w);
+    }
+  }
+
+  SIDELONG_DEVICE void convert_bias(Scores& bias) const {
+    constexpr int kHalf = kThreadScores / 2;
+#pragma unroll
+    for (int i = 0; i < kHalf && !L::kWideBias; ++i) {
+      const float2 pair = unpack<T>(__float_as_uint(bias[i]));
+      bias[i] = pair.x * kLog2e;
+      bias[kHalf + i] = pair.y * kLog2e;
+    }
+  }
+
+ protected:
+  SharedMemory<L> shared_;
+  Operand origin_;
+  int group_;
+
+ private:
+  // In the group. Addresses that come from threadIdx would be worked out once, and then spilled.
+  SIDELONG_DEVICE unsigned own_thread() const {
+    SharedAddress address = thread_bias_;
+    asm volatile("" : "+r"(address));
+    return (address - shared_.base) / sizeof(uint4) % kGroupThreads;
+  }
+
+  // The line of a swizzled tile that this lane names to load_matrices and store_matrices.
+  SIDELONG_DEVICE SharedAddress result_line(int channel) const {
+    constexpr unsigned kTokenBytes = 2 * L::kDim;
+    const unsigned thread = own_thread();
+    const unsigned line = (thread / kWarpSize * 16 + thread % 16) * kTokenBytes;
+    const unsigned chunk = (thread / 16 % 2 + channel / 8) ^ (line / 128 % (kTokenBytes / 16));
+    return shared_.base + shared_.result_offset() + group_ * L::kTileBytes + line + chunk * 16;
+  }
+
+  SharedAddress thread_bias_ = shared_.base + group_ * L::kBiasTileBytes + group_thread() * sizeof(uint4);
+};
+
+}  // namespace sidelong::pair::sm90
