@@ -37,8 +37,8 @@ struct Limits {
 constexpr bool has_one_row_form(Arithmetic arithmetic, int dim) { return element_bytes(arithmetic) == 2 && dim == 32; }
 
 constexpr Limits limits_of(Sweep sweep, Arithmetic arithmetic, int dim, bool one_row) {
-  if (one_row)
-    return sweep == Sweep::kKeys ? Limits{1, 4, 4, true, 3} : Limits{1, 2, 8, true, sweep == Sweep::kForward ? 4 : 3};
+  if (one_row && sweep == Sweep::kKeys) return {1, 4, 4, true, 3};
+  if (one_row) return {1, 2, 8, true, sweep == Sweep::kForward ? 4 : 3};
   const int operands = (sweep == Sweep::kForward ? 1 : 2) * dim * element_bytes(arithmetic) / 8;
   const int sums = (sweep == Sweep::kKeys ? 2 : 1) * dim / 2;
   const int each = operands + sums;  // registers for a row

@@ -22,13 +22,13 @@ template <class L>
 SIDELONG_DEVICE void load_owned(SharedMemory<L> shared) {
   const SweepParameters& p = shared.p;
   const TermsArray& terms = L::kSweep == Sweep::kKeys ? p.keys : p.queries;
+  // Four rows of q and dO that wait in L2 for a whole item would push the bias's gradient out of it.
+  constexpr bool kPrefetch = L::kOwnedSlots == 1 && (L::kSweep != Sweep::kQueries || L::kRows < 4);
   for (int t = 0; t < L::kOwnedTensors; ++t) prefetch_map(p.owned[t]);
   for_each_item(shared, [&](const Place& at, const Work& work) {
 #pragma unroll 1
-    for (int r = 0; r < L::kRows; ++r) {
-      for (int t = 0; t < L::kOwnedTensors && L::kOwnedSlots == 1; ++t) {
-        prefetch_box(p.owned[t], at.batch, at.row + r, at.head, at.token());
-      }
+    for (int r = 0; kPrefetch && r < L::kRows; ++r) {
+      for (int t = 0; t < L::kOwnedTensors; ++t) prefetch_box(p.owned[t], at.batch, at.row + r, at.head, at.token());
     }
 #pragma unroll 1
     for (int r = 0; r < L::kRows; ++r) {
