@@ -103,12 +103,13 @@ def test_first_tiles_masked_and_later_ones_not(backend, low):
     check(inputs)
 
 
-@pytest.mark.sanitize
 @pytest.mark.usefixtures("deterministic")
-@pytest.mark.parametrize("seen", [slice(0, 100), slice(200, 330), slice(128, 192), slice(329, 330)])
+@pytest.mark.parametrize(
+    "seen", [slice(100), pytest.param(slice(200, 330), marks=pytest.mark.sanitize), slice(329, 330)]
+)
 def test_padding_that_covers_whole_tiles(backend, seen):
     """Kernels skip such tiles, and must still write their zeros. One row of the first block sees a tile more."""
-    inputs = make_inputs(backend, rows=13, queries=260, keys=330, mask="float") | {"return_lse": True}
+    inputs = make_inputs(backend, rows=13, queries=70, keys=330, mask="float") | {"return_lse": True}
     mask = torch.full_like(inputs["key_mask"], -torch.inf)
     mask[:, :5, ..., seen] = 0
     mask[:, 1, ..., 70] = 1

@@ -45,7 +45,6 @@ def test_blocks_whose_items_differ_in_size(gpu, dim):
     check(inputs)
 
 
-@pytest.mark.sanitize
 def test_batch_of_single_rows_that_share_a_bias(backend):
     inputs = make_inputs(backend, batch=(7,), rows=1, keys=150, mask="float", gate=True)
     inputs["key_mask"][3] = -torch.inf

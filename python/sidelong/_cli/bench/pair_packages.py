@@ -36,7 +36,7 @@ def bionemo(case: Case, train: bool) -> Contender:
         backend = backends.HeuristicTriangleAttention(0, shape.heads, shape.dim)
     else:
         backend = backends.PairwiseAttentionCuTeLeftMask(0, shape.heads, shape.dim)
-        lengths = lengths[:, 0].contiguous()
+        lengths = lengths[:, 0].clone(memory_format=torch.contiguous_format)  # it wants stride 1 at any size
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         return backend.forward(q, k, v, [lengths, bias[:, 0]])
