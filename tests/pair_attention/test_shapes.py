@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import sidelong
-from support import differentiate
+from support import Backend, differentiate
 from support.pair_attention import check, compare, make_inputs, random_grads
 
 
@@ -43,6 +43,18 @@ def test_blocks_whose_items_differ_in_size(gpu, dim):
     inputs["key_mask"][:, 50:120, ..., 100:] = False
     inputs["key_mask"][:, 200:] = False
     check(inputs)
+
+
+@pytest.mark.sanitize
+@pytest.mark.usefixtures("deterministic")
+@pytest.mark.gpu("sm90")
+def test_item_does_not_depend_on_the_one_before():
+    """Too many items for one round, and then few enough. The reference would take racecheck too long."""
+    backend = Backend("cuda", "sm90", torch.bfloat16)
+    inputs = make_inputs(backend, rows=40, queries=260, keys=70, dim=64, gate=True) | {"return_lse": True}
+    last = inputs | {name: inputs[name][:, -8:] for name in ("q", "k", "v", "key_mask", "gate")}
+    for whole, part in zip(sidelong.pair_attention(**inputs), sidelong.pair_attention(**last), strict=True):
+        assert torch.equal(whole[:, -8:], part)
 
 
 def test_batch_of_single_rows_that_share_a_bias(backend):

@@ -57,9 +57,7 @@ class ResultStore {
 
   // Once the first item is listed.
   SIDELONG_DEVICE void start() {
-    for (int r = 0; r < L::kResultSlots; ++r, shared_.results.advance()) {
-      if (is_elected()) offer_slot(shared_.items, r);
-    }
+    for (int r = 0; r < L::kResultSlots; ++r, shared_.results.advance()) offer_slot(shared_.items, r);
     shared_.results.parity = 0;
   }
 
@@ -85,16 +83,17 @@ class ResultStore {
       }
       if constexpr (!L::kBackward) write_lse(slot + L::kSumsAt, at, at.row + r, work.groups);
       __syncwarp();
-      if (is_elected()) wait_for_stores(), offer_slot(shared_.items, r);
+      if (is_elected()) wait_for_stores();
+      offer_slot(shared_.items, r);
     }
   }
 
  private:
-  // Forward, the slot will hold row r of `item`.
+  // Every lane arrives, having read the sums. Forward, the slot will hold row r of `item`.
   SIDELONG_DEVICE void offer_slot(const typename SharedMemory<L>::Items& item, int r) const {
     const Barrier ready = shared_.results.full();
-    if (L::kBackward || !shared_.p.problem.gate || record_at<Work>(shared_.work_at(item)).tiles == 0)
-      return ready.arrive();
+    const bool gated = !L::kBackward && shared_.p.problem.gate && record_at<Work>(shared_.work_at(item)).tiles > 0;
+    if (!is_elected() || !gated) return ready.arrive();
     const auto at = record_at<Place>(shared_.place_at(item));
     ready.arrive_expecting(L::kOwnedTensorBytes);
     load_box(shared_.base + shared_.result_offset(), shared_.p.results[1], at.batch, at.row + r, at.head, at.token(),

@@ -212,7 +212,7 @@ __global__ __launch_bounds__(Sweep::L::kThreads, 1) void sweep_kernel(const __gr
     shared.owned.init(1, kReaders);
     shared.stages.init(2, kReaders);
     shared.bias.init(1, kReaders);
-    shared.results.init(1, kReaders);
+    shared.results.init(kWarpSize, kReaders);
   }
   if (threadIdx.x < 8) {
     store_shared(shared.base + shared.kConstantTermsAt + threadIdx.x * sizeof(Terms),
