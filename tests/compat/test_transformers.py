@@ -143,7 +143,8 @@ def test_the_kernel_is_probed_once_for_all_layers(each_device, monkeypatch):
     monkeypatch.setattr(sidelong, "kernel_for", lambda *arguments: probes.append(1) or kernel_for(*arguments))
     _probe_pair_kernel.cache_clear()
     ours, _ = make_models("t5", each_device.device)
-    ours(**with_labels(make_batch(each_device.device)))
+    with torch.autocast(each_device.device, torch.bfloat16):  # sm90 has no float32
+        ours(**with_labels(make_batch(each_device.device)))
     assert calls["pair_attention"] > 1
     assert len(probes) == 1
 
