@@ -105,9 +105,9 @@ SIDELONG_DEVICE float max_across(float x, int lanes) {
   return reduce_across(x, lanes, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// Calls call.operator()<T>() with the C++ type of a float tensor.
+// Calls call.operator()<T>() with the C++ type of a float tensor. Being constexpr, it serves kernels too.
 template <class Call>
-void with_float_type(DataType type, const Call& call) {
+constexpr void with_float_type(DataType type, const Call& call) {
   if (type == DataType::kFloat32) call.template operator()<float>();
   if (type == DataType::kFloat16) call.template operator()<Half>();
   if (type == DataType::kBFloat16) call.template operator()<BFloat16>();

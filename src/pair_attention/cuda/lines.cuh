@@ -53,14 +53,6 @@ struct Offsets {
   }
 };
 
-// Calls call.operator()<T>() with the type of a float tensor, so that its loads need no branch between them.
-template <class Call>
-SIDELONG_DEVICE void with_element_type(const Strided& tensor, Call call) {
-  if (tensor.type == DataType::kFloat32) call.template operator()<float>();
-  if (tensor.type == DataType::kFloat16) call.template operator()<cuda::Half>();
-  if (tensor.type == DataType::kBFloat16) call.template operator()<cuda::BFloat16>();
-}
-
 // The offset of the line of the bias that begins at `start`. A whole warp calls it, and stops at the first values that
 // rule an offset out.
 SIDELONG_DEVICE float find_bias_offset(const Problem& p, std::int64_t start) {

@@ -106,7 +106,7 @@ struct KeyTermsJob {
         }
       };
       if (mask && mask.type == DataType::kBool) read.template operator()<std::uint8_t>();
-      if (mask) with_element_type(mask, read);
+      if (mask) cuda::with_float_type(mask.type, read);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int key = first + i * cuda::kWarpSize;

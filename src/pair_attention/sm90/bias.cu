@@ -26,7 +26,7 @@ __global__ __launch_bounds__(kJobThreads) void unpack_kernel(const float* sums, 
     for (int w = 0; w < 4; ++w) values[token_of(thread, side_of(w))][column_of(thread, first + w)] = totals[v][w];
   }
   __syncthreads();
-  with_element_type(gradient, [&]<class T>() {
+  cuda::with_float_type(gradient.type, [&]<class T>() {
     tile.for_each_element<T>(values, [](int, bool inside, T& element, float& value) {
       if (inside) element = static_cast<T>(value);
     });

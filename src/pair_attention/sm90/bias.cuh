@@ -67,7 +67,7 @@ struct PackBiasJob {
     __shared__ SharedTile values;
     const BiasTile tile(p.pair_bias, p.queries, p.keys, block);
     bool low = false;
-    with_element_type(p.pair_bias, [&]<class T>() {
+    cuda::with_float_type(p.pair_bias.type, [&]<class T>() {
       T read[BiasTile::kThreadElements];  // so that all the loads are in flight together
       tile.for_each_element<T>(values,
                                [&](int i, bool inside, T& element, float&) { read[i] = inside ? element : T{}; });
