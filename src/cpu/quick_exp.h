@@ -9,7 +9,7 @@
 namespace sidelong::cpu::SIDELONG_LEVEL {
 
 // exp, with a further error as large as one rounding of x, which a softmax's weights have already. That lets
-// AVX-512 do it in 9 instructions, not 14.
+// AVX-512 do it in 9 instructions and AVX2 in 12, not 14.
 inline Vector quick_exp(Vector x) {
 #ifdef __AVX512F__
   const Vector power = x * kLog2e;
@@ -22,7 +22,15 @@ inline Vector quick_exp(Vector x) {
   y = y * fraction + 1;
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(power, splat(-100), _CMP_NLT_UQ), y, power);
 #else
-  return exp(x);
+  const Vector rounded = x * kLog2e + kExponentRounder;
+  const Vector fraction = x * kLog2e - (rounded - kExponentRounder);
+  // The same on [-1/2, 1/2].
+  Vector y = fraction * 0.0013264718F + 0.00967151299F;
+  y = y * fraction + 0.0555073395F;
+  y = y * fraction + 0.240222424F;
+  y = y * fraction + 0.693147004F;
+  y = y * fraction + 1;
+  return x < -100 * kLn2 ? Vector{} : y * power_of_two(rounded);
 #endif
 }
 

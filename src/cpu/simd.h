@@ -51,12 +51,16 @@ inline float max_lanes(Vector x) {
   return largest;
 }
 
+// Adding it rounds a number to a whole one, and leaves that in the low bits as a biased exponent.
+inline constexpr float kExponentRounder = 0x1.8p23F + 127;
+
+inline Vector power_of_two(Vector rounded) { return std::bit_cast<Vector>(std::bit_cast<Bits>(rounded) << 23); }
+
 // e^x for x up to 88, to about one unit in the last place. NaN stays NaN. Results below 2^-100 are zero,
 // which keeps their products clear of subnormal numbers, on which some processors are a hundred times slower.
 inline Vector exp(Vector x) {
-  constexpr float kRounder = 0x1.8p23F + 127;  // adding it leaves a biased exponent in the low bits
-  const Vector rounded = x * kLog2e + kRounder;
-  const Vector n = rounded - kRounder;
+  const Vector rounded = x * kLog2e + kExponentRounder;
+  const Vector n = rounded - kExponentRounder;
   const Vector r = x - n * 0x1.62ep-1F - n * 0x1.0bfbe8p-15F;  // ln 2 in two parts; the first product is exact
   // A minimax polynomial for |r| <= ln(2) / 2.
   Vector y = r * 0.00138144672F + 0.00836878084F;
@@ -65,7 +69,7 @@ inline Vector exp(Vector x) {
   y = y * r + 0.49999994F;
   y = y * r + 1;
   y = y * r + 1;
-  y *= std::bit_cast<Vector>(std::bit_cast<Bits>(rounded) << 23);
+  y *= power_of_two(rounded);
   return x < -100 * kLn2 ? Vector{} : y;
 }
 
