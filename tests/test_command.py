@@ -99,10 +99,15 @@ def uncompiled(monkeypatch):
 
 @pytest.mark.usefixtures("uncompiled")
 def test_bench_checks_every_variant(each_device, tmp_path):
-    names = ["triangle-24+padded+gated+ending", "msa-column-8+gated+scattered", "single-24+sharp+padded+repeatable"]
+    names = [
+        "triangle-24+padded+gated+ending",
+        "msa-column-8+gated+rows3+scattered",
+        "single-24+sharp+padded+repeatable",
+    ]
     cases = bench(tmp_path, each_device, "--shapes", *names, "--peers", "unfused", "sdpa")["cases"]
     assert [case["name"] for case in cases] == names
     assert ["unfused" in case["contenders"] for case in cases] == [True, True, False]
+    assert [case["rows"] for case in cases] == [24, 3, 1]
     for case in cases:
         assert case["variants"] == case["name"].split("+")[1:]
         assert all("ms" in passes[which] for passes in case["contenders"].values() for which in contest.PASSES)
@@ -132,6 +137,11 @@ def test_bench_gives_sidelong_what_a_variant_names(each_device, tmp_path, monkey
     assert q.is_contiguous()
     assert mask.all()
     assert (mode, trained) == ((False, True), False)
+
+
+def test_extreme_logits():
+    case = make_case(make_shape("triangle+extreme", 24), torch.float32, torch.device("cpu"))
+    assert (case.q @ case.k.mT / 32**0.5).std().item() == pytest.approx(60, rel=0.05)
 
 
 def test_flex_attention_skips_only_hidden_blocks():
@@ -198,6 +208,8 @@ def test_peak_memory_counts_what_is_held_at_once(each_device):
         ("demo --picture maps.txt", "--picture: must end in .png"),
         ("bench pair-attention --shapes square-3", "--shapes: must be KIND or KIND-SIZE"),
         ("bench pair-attention --shapes triangle-8+blunt", "--shapes: must have one of scattered, padded, "),
+        ("bench pair-attention --shapes triangle-8+rows0", "--shapes: must have one of scattered, padded, "),
+        ("bench pair-attention --shapes triangle-8+rowsN", "--shapes: must have one of scattered, padded, "),
         ("bench softmax --shapes causal-8+padded", "--shapes: must be KIND or KIND-SIZE"),
         ("bench edges --inputs missing.npy", "--inputs: must be a .npy file of finite positions"),
         ("bench pair-attention --kernel turbo", "forced kernel must be one"),

@@ -20,12 +20,15 @@ def add_flags(
     repeats: int | None = None,
     variants: Iterable[str] = (),
 ) -> None:
-    """A shape is parsed into its kind and its size. Any variants stay on the kind, as `KIND+VARIANT`."""
+    """A shape is parsed into its kind and its size. Any variants stay on the kind, as `KIND+VARIANT`.
+
+    An N in a variant stands for a number.
+    """
     kinds, peers, variants = list(kinds), list(peers), list(variants)
 
     def shape(text: str) -> tuple[str, int | None]:
         plain, *added = text.split("+") if variants else [text]
-        if not set(added) <= set(variants):
+        if not all(re.fullmatch("|".join(variants).replace("N", "[1-9][0-9]*"), each) for each in added):
             raise argparse.ArgumentTypeError(f"must have one of {', '.join(variants)} after each +, got {text!r}")
         match = re.fullmatch(r"(.+?)(?:-([1-9][0-9]*))?", plain)
         if match is None or match[1] not in kinds:

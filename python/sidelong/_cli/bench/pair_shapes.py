@@ -8,9 +8,9 @@ from torch import Tensor
 from sidelong._cli.bench.floor import Cost
 
 # What may follow a shape's name. docs/performance.md describes them.
-VARIANTS = ("scattered", "padded", "ending", "gated", "repeatable", "sharp")
+VARIANTS = ("scattered", "padded", "ending", "gated", "repeatable", "sharp", "extreme", "rowsN")
 SCATTERED_KEYS = 0.1  # the share that the key mask hides, at random
-SHARP_DEVIATION = 10  # of the logits
+DEVIATIONS = {"sharp": 10, "extreme": 60}  # of the logits
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ def make_shape(kind: str, length: int | None) -> Shape:
     layer, *variants = kind.split("+")
     batch, rows, heads, dim, usual_length = LAYERS[layer]
     length = length or usual_length
+    rows = next((int(each.removeprefix("rows")) for each in variants if each.startswith("rows")), rows)
     queries = 32 if layer == "atom" else length
     name = "+".join([f"{layer}-{length}", *variants])
     return Shape(name, batch, rows or length, heads, queries, length, dim, layer != "msa-column", tuple(variants))
@@ -97,8 +98,7 @@ def make_case(shape: Shape, dtype: torch.dtype, device: torch.device) -> Case:
 
     lengths = (shape.queries, shape.keys, shape.keys, shape.queries)
     q, k, v, grad_out = (normal(shape.rows, tokens, shape.dim) for tokens in lengths)
-    if "sharp" in shape.variants:
-        q *= SHARP_DEVIATION
+    q *= max((DEVIATIONS.get(variant, 1) for variant in shape.variants), default=1)
 
     hidden = SCATTERED_KEYS if "scattered" in shape.variants else 0
     mask = torch.rand(shape.batch, shape.rows, 1, 1, shape.keys, device=device, generator=generator) >= hidden
