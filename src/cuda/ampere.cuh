@@ -42,6 +42,12 @@ SIDELONG_DEVICE void load_matrices(Fragment& x, const void* row) {
   }
 }
 
+// Of one such matrix, in registers.
+SIDELONG_DEVICE std::uint32_t transpose_matrix(std::uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // Adds a times b, 16 x 8, to the four floats at `c`. Of a float32 operand only the leading 19 bits (TF32) count.
 template <class T>
 SIDELONG_DEVICE void multiply_add(float* c, const Fragment& a, std::uint32_t b0, std::uint32_t b1) {

@@ -35,11 +35,11 @@ class Launch {
 };
 
 // Always the same limit for a kernel, so that threads that launch it with different sizes do not race.
-void allow_all_shared_memory(const void* kernel, int device) {
+void allow_all_shared_memory(const void* kernel, int wanted, int device) {
   int most = 0;
   check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel));
+  if (wanted < most) check(cudaFuncGetAttributes(&attributes, kernel));
   most -= static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
 }
@@ -77,7 +77,7 @@ std::int64_t resident_blocks(const void* kernel, const Grid& grid, const Queue& 
 
 void launch(const void* kernel, const Grid& grid, const Queue& queue, void** arguments) {
   constexpr int kDefaultSharedBytes = 47 * 1024;  // a kernel's own arrays count towards the limit of 48
-  if (grid.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, queue.device);
+  if (grid.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, grid.shared_bytes, queue.device);
   if (grid.clustered && grid.blocks_y > kMaxClusterBlocks) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   }

@@ -141,3 +141,13 @@ def test_models_additive_mask_acts_as_a_boolean_one(backend, hide_a_row):
         differentiate(sidelong.pair_attention, inputs | {"key_mask": additive}, grads, wanted),
         differentiate(sidelong.pair_attention, inputs, grads, wanted),
     )
+
+
+@pytest.mark.parametrize("low", [-torch.inf, -1e4])
+@pytest.mark.parametrize("row", [0, 300, 699])
+def test_row_with_one_key_among_many_gives_its_value(gpu, low, row):
+    inputs = make_inputs(gpu, rows=700, queries=200, keys=130, mask="float")
+    inputs["key_mask"][:, row] = low
+    inputs["key_mask"][:, row, ..., 77] = 0
+    out = check(inputs, wanted=["v"])["out"]
+    assert torch.equal(out[:, row], inputs["v"][:, row, :, 77:78].expand_as(out[:, row]))

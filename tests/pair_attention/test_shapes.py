@@ -38,20 +38,31 @@ def test_more_work_than_multiprocessors(each_device):
 
 @pytest.mark.parametrize("dim", [16, 32, 64])
 def test_blocks_whose_items_differ_in_size(gpu, dim):
-    """Five and seven tiles do not divide among a block's warpgroups, so some sit an item out and then rejoin."""
+    """Five and seven tiles do not divide among a block's warpgroups. Some sit an item out, or take the next rows."""
     inputs = make_inputs(gpu, rows=230, queries=260, keys=400, dim=dim, gate=True) | {"return_lse": True}
     inputs["key_mask"][:, 50:120, ..., 100:] = False
     inputs["key_mask"][:, 200:] = False
     check(inputs)
 
 
+@pytest.mark.parametrize("tiles", [1, 2, 3, 4, 8])
+def test_items_that_straddle_rows_heads_and_batches(gpu, tiles):
+    inputs = make_inputs(gpu, batch=(2,), rows=310 // tiles, heads=3, queries=64 * tiles - 3, keys=200, gate=True)
+    inputs["key_mask"][:, 3::7, ..., 70:] = False
+    inputs["key_mask"][:, 6:12, ..., :130] = False
+    check(inputs | {"return_lse": True}, wanted=["v"])
+
+
 @pytest.mark.sanitize
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.gpu("sm90")
-def test_item_does_not_depend_on_the_one_before():
+@pytest.mark.parametrize(("dim", "rows"), [(64, 40), (32, 130)])
+@pytest.mark.parametrize("deviation", [1, 100])
+def test_item_does_not_depend_on_the_one_before(dim, rows, deviation):
     """Too many items for one round, and then few enough. The reference would take racecheck too long."""
     backend = Backend("cuda", "sm90", torch.bfloat16)
-    inputs = make_inputs(backend, rows=40, queries=260, keys=70, dim=64, gate=True) | {"return_lse": True}
+    inputs = make_inputs(backend, rows=rows, queries=260, keys=70, dim=dim, gate=True) | {"return_lse": True}
+    inputs["q"] *= deviation
     last = inputs | {name: inputs[name][:, -8:] for name in ("q", "k", "v", "key_mask", "gate")}
     for whole, part in zip(sidelong.pair_attention(**inputs), sidelong.pair_attention(**last), strict=True):
         assert torch.equal(whole[:, -8:], part)

@@ -20,7 +20,7 @@ def test_logits_near_200_from_the_product(backend, shift):
 
 
 def test_queries_of_one_tile_at_every_level(backend):
-    """In bfloat16, a kernel may take no shift until the weights leave their range, near logits of -42 and 55."""
+    """In bfloat16, a kernel may take no shift until the weights leave their range, near logits of -42 and 85."""
     inputs = make_inputs(backend, rows=7, queries=260, keys=200, dim=16)
     inputs["k"][..., 0] = 4
     inputs["q"][..., 0] = 0
@@ -28,7 +28,7 @@ def test_queries_of_one_tile_at_every_level(backend):
     check(inputs | {"return_lse": True}, ordinary=False)
 
 
-@pytest.mark.parametrize(("level", "size"), [(-40, 1e-12), (50, 1e12)])
+@pytest.mark.parametrize(("level", "size"), [(-40, 1e-12), (50, 1e12), (60, 1e12), (80, 1), (80, 1e4), (83, 1e-3)])
 def test_extreme_values_at_extreme_logits(each_device, level, size):
     inputs = make_inputs(each_device, keys=200)
     inputs |= {"pair_bias": inputs["pair_bias"].float() / 4 + level, "v": inputs["v"] * size}
@@ -98,3 +98,16 @@ def test_every_16_bit_value_passes_through_unchanged(backend):
     v = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).to(backend.device, backend.dtype)
     v = v.where(v.isfinite(), 0).view(1024, 1, 1, 64)
     assert torch.equal(sidelong.pair_attention(torch.zeros_like(v), torch.zeros_like(v), v), v)
+
+
+@pytest.mark.parametrize(("dim", "bias_type"), [(16, None), (32, None), (32, torch.float32), (64, None)])
+@pytest.mark.parametrize("level", [-60, 100])
+@pytest.mark.parametrize("row", [0, 300, 699])
+def test_one_query_out_of_range_among_many(gpu, dim, bias_type, level, row):
+    """A block has several items here, and does them again from the first, a middle or the last one."""
+    inputs = make_inputs(gpu, rows=700, queries=200, keys=130, dim=dim, gate=True) | {"return_lse": True}
+    inputs["pair_bias"] = inputs["pair_bias"].to(bias_type)
+    inputs["key_mask"][:, 5::50] = False
+    inputs["k"][..., 0], inputs["q"][..., 0] = 8, 0
+    inputs["q"][0, row, 1, 199, 0] = level * dim**0.5 / 8
+    check(inputs, wanted=["v"], ordinary=False)

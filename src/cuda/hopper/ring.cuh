@@ -47,6 +47,9 @@ struct Barrier {
   SIDELONG_DEVICE void init(int arrivals) const {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(at), "r"(arrivals) : "memory");
   }
+  SIDELONG_DEVICE void expect(int bytes) const {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
+  }
   SIDELONG_DEVICE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
   }
@@ -55,6 +58,9 @@ struct Barrier {
     asm volatile("{.reg .pred now; setp.ne.b32 now, %1, 0; @now mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(at),
                  "r"(static_cast<int>(when))
                  : "memory");
+  }
+  SIDELONG_DEVICE void arrive_for(int threads) const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(at), "r"(threads) : "memory");
   }
   // Whether the phase has ended. The answer takes a hundred cycles or more while tensor cores read shared memory, so
   // ask long before it is needed.
@@ -97,15 +103,17 @@ struct Ring {
   SIDELONG_DEVICE void wait_until_full(int part = 0) const { full(part).wait(parity); }
   SIDELONG_DEVICE void wait_until_empty(int part = 0) const { empty(part).wait(parity ^ 1); }
 
-  SIDELONG_DEVICE void advance() {
-    if (Slots == 1 || ++slot == Slots) {
-      slot = 0;
+  // By Slots at most.
+  SIDELONG_DEVICE void advance(int by = 1) {
+    slot += by;
+    if (Slots == 1 || slot >= Slots) {
+      slot = Slots == 1 ? 0 : slot - Slots;
       parity ^= 1;
     }
   }
-  SIDELONG_DEVICE Ring next() const {
+  SIDELONG_DEVICE Ring next(int by = 1) const {
     Ring ring = *this;
-    ring.advance();
+    ring.advance(by);
     return ring;
   }
 };

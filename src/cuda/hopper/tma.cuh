@@ -46,6 +46,9 @@ SIDELONG_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+// Then until they have also been written, so that a later store to the same place comes after them.
+SIDELONG_DEVICE void wait_until_stored() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 // True in one thread of the warp, always the same.
 SIDELONG_DEVICE bool is_elected() {
   int elected = 0;

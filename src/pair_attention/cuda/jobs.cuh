@@ -32,7 +32,7 @@ struct Jobs<First, Rest...> {
 };
 
 template <class List>
-__global__ __launch_bounds__(kJobThreads, 5) void jobs_kernel(const __grid_constant__ Problem p,
+__global__ __launch_bounds__(kJobThreads, 4) void jobs_kernel(const __grid_constant__ Problem p,
                                                               const __grid_constant__ List jobs) {
   cuda::let_next_kernel_start();
   jobs.run(p, blockIdx.x);

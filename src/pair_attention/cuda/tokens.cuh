@@ -39,11 +39,19 @@ struct TermsArray {
 };
 
 // Of a row's tiles of keys: all the keys that are not hidden lie from `first` up to `end`, and the mask is zero before
-// `first_masked`.
+// `first_masked`. Keys past the end count as masked only if there is no packed bias to hide them.
 struct alignas(16) TileRange {
   int first;
   int end;
   int first_masked;
+  int few;  // whether the mask leaves some keys, but fewer than kFewKeys
+
+  static constexpr int kFewKeys = 16;
+
+  SIDELONG_DEVICE TileRange over_warp() const {
+    return {__reduce_min_sync(cuda::kFullWarp, first), __reduce_max_sync(cuda::kFullWarp, end),
+            __reduce_min_sync(cuda::kFullWarp, first_masked), __reduce_max_sync(cuda::kFullWarp, few)};
+  }
 };
 
 // Also writes the mask's offsets. A warp takes a row.
@@ -64,110 +72,103 @@ struct KeyTermsJob {
     const int row = static_cast<int>(index % terms.rows);
     if (batch >= p.batch) return;
 
-    float offset = 0;
-    if (p.key_mask && p.key_mask.type != DataType::kBool) {
-      float largest = -kInfinity;
-      for_each_key(p, batch, row, [&](int /*key*/, float mask) { largest = fmaxf(largest, mask); });
-      offset = mask_offset(cuda::max_across(largest, cuda::kWarpSize));
-    }
-    TileRange range{INT_MAX, 0, terms.tiles};
-    for_each_key(p, batch, row, [&](int key, float mask) {
+    const float offset = find_mask_offset(p, batch, row);
+    TileRange range{INT_MAX, 0, terms.tiles, 0};
+    int left = 0;
+    for_each_key(p, batch, row, terms.tiles * kTileTokens, [&](int key, float mask) {
       const float value = floor_finite(mask - offset);
       const int tile = key / kTileTokens;
       terms.tile(batch, 0, tile, row)[key % kTileTokens] = encoder.key(value);
       if (value != -kInfinity) range.first = min(range.first, tile), range.end = tile + 1;
-      if (value != 0) range.first_masked = min(range.first_masked, tile);
+      left += value >= kMaskLikeBias ? 1 : 0;
+      if (value != 0 && (key < p.keys || !p.pair_bias)) range.first_masked = min(range.first_masked, tile);
     });
-    range = {__reduce_min_sync(cuda::kFullWarp, range.first), __reduce_max_sync(cuda::kFullWarp, range.end),
-             __reduce_min_sync(cuda::kFullWarp, range.first_masked)};
+    left = __reduce_add_sync(cuda::kFullWarp, left);
+    range.few = left > 0 && left < TileRange::kFewKeys ? 1 : 0;
+    range = range.over_warp();
     if (threadIdx.x % cuda::kWarpSize != 0) return;
     if (row < p.rows) offsets[batch * p.rows + row] = offset;
     if (ranges != nullptr) ranges[index] = range;
   }
-
- private:
-  // Calls visit(key, its mask) for this lane's keys in all the tiles, with several loads in flight.
-  template <class Visit>
-  SIDELONG_DEVICE void for_each_key(const Problem& p, int batch, int row, Visit visit) const {
-    constexpr int kInFlight = 8;
-    const Strided& mask = p.key_mask;
-    const int keys = row < p.rows ? static_cast<int>(p.keys) : 0;
-    const int padded = terms.tiles * kTileTokens;
-    for (int first = static_cast<int>(threadIdx.x % cuda::kWarpSize); first < padded;
-         first += kInFlight * cuda::kWarpSize) {
-      float values[kInFlight] = {};
-      const auto read = [&]<class T>() {
-        const T* line = mask.at<T>(batch, row < p.rows ? row : 0, 0);
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          const T element = line[min(first + i * cuda::kWarpSize, static_cast<int>(p.keys) - 1) * mask.stride[4]];
-          values[i] = static_cast<float>(element);
-          if constexpr (sizeof(T) == 1) values[i] = element != 0 ? 0 : -kInfinity;
-        }
-      };
-      if (mask && mask.type == DataType::kBool) read.template operator()<std::uint8_t>();
-      if (mask) cuda::with_float_type(mask.type, read);
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int key = first + i * cuda::kWarpSize;
-        if (key < padded) visit(key, key < keys ? values[i] : -kInfinity);
-      }
-    }
-  }
 };
 
 // With a gate, also writes g.out times sigmoid(gate) to `gated`, and the gate's gradient if it is wanted. A block takes
-// a tile of one head, and a quad takes a query.
+// a tile of one head in a few rows, so that enough loads are in flight, and a quad takes a query.
 template <class T, class Terms, class Encoder>
 struct QueryTermsJob {
   static_assert(kJobThreads == kTileTokens * kQuad);
+  static constexpr int kRows = sizeof(T) == 2 ? 2 : 1;
+  using Line = cuda::TypedLine<T, cuda::Access::kAligned>;
 
   Gradients g;
   TermsArray<Terms> terms;
   Strided gated;
   Encoder encoder;
 
-  std::int64_t blocks(const Problem& p) const { return p.batch * terms.rows * terms.tiles * terms.heads; }
+  std::int64_t blocks(const Problem& p) const {
+    return p.batch * ceil_div(terms.rows, kRows) * terms.tiles * terms.heads;
+  }
 
   SIDELONG_DEVICE void run(const Problem& p, unsigned block) const {
     using cuda::kSlot;
+    const unsigned row_groups = ceil_div(terms.rows, kRows);
     const unsigned head = block % terms.heads;
     const unsigned tile = block / terms.heads % terms.tiles;
-    const unsigned row = block / terms.heads / terms.tiles % terms.rows;
-    const unsigned batch = block / terms.heads / terms.tiles / terms.rows;
+    const unsigned row = block / terms.heads / terms.tiles % row_groups * kRows;
+    const unsigned batch = block / terms.heads / terms.tiles / row_groups;
     const unsigned query = tile * kTileTokens + threadIdx.x / kQuad;
-    const bool inside = row < p.rows && query < p.queries;
+    const int rows = query < p.queries ? static_cast<int>(p.rows - row) : 0;
+    const int own = static_cast<int>(threadIdx.x % kQuad);  // the row whose terms this lane writes
     float2 stats{-kInfinity, 0};
-    if (inside) stats.x = *p.stats.at<float>(batch, row, head, query);
-    if (inside && p.stats.shape[4] > 1) stats.y = *p.stats.at<float>(batch, row, head, query, 1);
-
-    float delta = 0;
-    for (int channel = static_cast<int>(threadIdx.x) % kQuad * kSlot; inside && channel < p.dim;
-         channel += kQuad * kSlot) {
-      const auto line = [&](const Strided& tensor) {
-        return cuda::TypedLine<T, cuda::Access::kAligned>{tensor.at<T>(batch, row, head, query), 1};
-      };
-      cuda::Slot<T> out, grad, gate;
-      line(p.out).load(out, channel);
-      line(g.out).load(grad, channel);
-#pragma unroll
-      for (int i = 0; i < kSlot; ++i) delta += out[i] * grad[i];
-      if (!p.gate) continue;
-      line(p.gate).load(gate, channel);
-      cuda::Values grad_gated, grad_gate;
-#pragma unroll
-      for (int i = 0; i < kSlot; ++i) {
-        grad_gated[i] = grad[i] * cuda::sigmoid(gate[i]);
-        grad_gate[i] = out[i] * grad[i] * cuda::sigmoid(-gate[i]);
-      }
-      line(gated).store(grad_gated, channel);
-      if (g.gate) line(g.gate).store(grad_gate, channel);
+    if (own < min(rows, kRows)) {
+      const float* at = p.stats.at<float>(batch, row + own, head, query);
+      stats = {at[0], p.stats.shape[4] > 1 ? at[p.stats.stride[4]] : 0};
     }
-    delta = cuda::sum_across(delta, kQuad);
-    if (threadIdx.x % kQuad != 0) return;
-    if (inside && g.lse) delta -= *g.lse.at<float>(batch, row, head, query);
-    terms.tile(batch, head, tile, row)[threadIdx.x / kQuad] =
-        stats.x == -kInfinity ? encoder.query({0, 0}, 0) : encoder.query(stats, delta);
+
+    const auto line = [&](const Strided& tensor, int r) {
+      return Line{tensor.at<T>(batch, row, head, query) + r * tensor.stride[1], 1};
+    };
+    float deltas[kRows] = {};
+#pragma unroll 1
+    for (int channel = own * kSlot; channel < p.dim; channel += kQuad * kSlot) {
+      cuda::Slot<T> out[kRows] = {}, grad[kRows] = {};
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        if (r < rows) line(p.out, r).load(out[r], channel), line(g.out, r).load(grad[r], channel);
+      }
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+        for (int i = 0; i < kSlot; ++i) deltas[r] += out[r][i] * grad[r][i];
+      }
+    }
+    float delta = 0;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const float sum = cuda::sum_across(deltas[r], kQuad);
+      if (r == own) delta = sum;
+    }
+    if (own < min(rows, kRows) && g.lse) delta -= *g.lse.at<float>(batch, row + own, head, query);
+    if (own < kRows && row + own < terms.rows) {
+      terms.tile(batch, head, tile, row + own)[threadIdx.x / kQuad] =
+          stats.x == -kInfinity ? encoder.query({0, 0}, 0) : encoder.query(stats, delta);
+    }
+#pragma unroll 1
+    for (int r = 0; p.gate && r < min(rows, kRows); ++r) {
+#pragma unroll 1
+      for (int channel = own * kSlot; channel < p.dim; channel += kQuad * kSlot) {
+        cuda::Slot<T> out, grad, gate;
+        line(p.out, r).load(out, channel), line(g.out, r).load(grad, channel), line(p.gate, r).load(gate, channel);
+        cuda::Values grad_gated, grad_gate;
+#pragma unroll
+        for (int i = 0; i < kSlot; ++i) {
+          grad_gated[i] = grad[i] * cuda::sigmoid(gate[i]);
+          grad_gate[i] = out[i] * grad[i] * cuda::sigmoid(-gate[i]);
+        }
+        line(gated, r).store(grad_gated, channel);
+        if (g.gate) line(g.gate, r).store(grad_gate, channel);
+      }
+    }
   }
 };
 

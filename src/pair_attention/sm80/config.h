@@ -32,13 +32,13 @@ struct Limits {
   int stages = 2;
 };
 
-// A bias that serves one row comes from memory for every score, so small blocks with more stages in flight do better.
-// Only the layers that models have get kernels for that.
+// A bias that serves one row comes from memory for every score. The forward pass then has a kernel of its own, and the
+// backward sweeps have small blocks with more stages in flight. Only the layers that models have get these.
 constexpr bool has_one_row_form(Arithmetic arithmetic, int dim) { return element_bytes(arithmetic) == 2 && dim == 32; }
 
 constexpr Limits limits_of(Sweep sweep, Arithmetic arithmetic, int dim, bool one_row) {
   if (one_row && sweep == Sweep::kKeys) return {1, 4, 4, true, 3};
-  if (one_row) return {1, 2, 8, true, sweep == Sweep::kForward ? 4 : 3};
+  if (one_row) return {1, 2, 8, true, 3};
   const int operands = (sweep == Sweep::kForward ? 1 : 2) * dim * element_bytes(arithmetic) / 8;
   const int sums = (sweep == Sweep::kKeys ? 2 : 1) * dim / 2;
   const int each = operands + sums;  // registers for a row
@@ -71,11 +71,15 @@ inline Arithmetic arithmetic_of(const Problem& p) {
   return p.q.type == DataType::kFloat16 ? Arithmetic::kHalf : Arithmetic::kBFloat16;
 }
 
+inline bool takes_one_row_form(const Problem& p) {
+  return p.rows == 1 && has_one_row_form(arithmetic_of(p), padded_dim(p.dim));
+}
+
 inline Block block_of(Sweep sweep, const Problem& p) {
   const int dim = padded_dim(p.dim);
   const bool owns_keys = sweep == Sweep::kKeys;
   Block block{};
-  block.one_row = p.rows == 1 && has_one_row_form(arithmetic_of(p), dim);
+  block.one_row = sweep != Sweep::kForward && takes_one_row_form(p);
   const Limits limits = limits_of(sweep, arithmetic_of(p), dim, block.one_row);
   block.stages = limits.stages;
   block.rows = static_cast<int>(std::clamp<std::int64_t>(p.rows, 1, limits.rows));

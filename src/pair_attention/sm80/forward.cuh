@@ -2,82 +2,35 @@
 #pragma once
 
 #include "pair_attention/sm80/pipeline.cuh"
+#include "pair_attention/sm80/softmax.cuh"
 
 namespace sidelong::pair::sm80 {
 
-// The softmax of one lane's two queries in one row, over the keys so far.
-//
-// Any shift gives the same softmax while the weights stay in range, so it moves only when a step's outgrow their type.
-// Under Arithmetic::kSplit it is always the largest logit, as a larger sum would have a coarser logarithm.
 template <class C>
-struct RunningSoftmax {
-  typename C::Features out = {};
-  float shift[2] = {kNoShift, kNoShift};  // natural under Arithmetic::kSplit, and otherwise in base 2
-  float sum[2] = {};                      // over this lane's keys only
-
-  SIDELONG_DEVICE static float exponential(float x) { return C::kSplit ? cuda::fast_exp(x) : cuda::fast_exp2(x); }
-
-  // These two turn `x`, from find_logits, into weights. The first returns their sums for `accept`.
-  SIDELONG_DEVICE float2 weigh_by_old_shift(Scores& x, float scale_log2e) const {
-    return exponentiate(x, [=](float dot, float by) { return fmaf(dot, scale_log2e, -by); });
-  }
-
-  SIDELONG_DEVICE void weigh_by_largest(Scores& x, float scale_log2e) {
-    float largest[2] = {shift[0], shift[1]};
+SIDELONG_DEVICE void write_row(RunningSoftmax<C>& softmax, const Parameters& p, const Item<C>& item, int r) {
+  const Problem& problem = p.problem;
+  auto& [out, shift, sum] = softmax;
+  if (problem.gate) {
+    typename C::Features gate;
+    item.global_tile(problem.gate, r).load(gate);
 #pragma unroll
-    for (int i = 0; i < kLaneScores; ++i) {
-      x[i] = C::kSplit ? x[i] : __fmul_rn(x[i], scale_log2e);
-      largest[side_of(i)] = fmaxf(largest[side_of(i)], x[i]);
-    }
-    float factor[2];
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      largest[side] = cuda::max_across(largest[side], kQuad);
-      factor[side] = exponential(shift[side] - largest[side]);
-      shift[side] = largest[side];
-      sum[side] *= factor[side];
-    }
-    C::scale(out, factor[0], factor[1]);
-    accept(exponentiate(x, [](float logit, float by) { return logit - by; }));
+    for (int i = 0; i < C::kDim / 2; ++i) out[i] *= cuda::sigmoid(gate[i]);
   }
+  const float sums[] = {cuda::sum_across(sum[0], kQuad), cuda::sum_across(sum[1], kQuad)};
+  const auto inverse = [](float x) { return x == 0 ? 0 : cuda::fast_reciprocal(x); };
+  item.global_tile(problem.out, r).store(out, inverse(sums[0]), inverse(sums[1]));
 
-  SIDELONG_DEVICE void accept(float2 added) { sum[0] += added.x, sum[1] += added.y; }
-
-  template <class Exponent>
-  SIDELONG_DEVICE float2 exponentiate(Scores& x, Exponent exponent) const {
-    float added[2];
-#pragma unroll
-    for (int i = 0; i < kLaneScores; ++i) {
-      x[i] = exponential(exponent(x[i], shift[side_of(i)]));
-      added[side_of(i)] = i == 0 || i == 2 ? x[i] : added[side_of(i)] + x[i];
-    }
-    return {added[0], added[1]};
+  const int side = lane() % kQuad;
+  const int query = item.warp_token + cuda::token_of(lane(), side);
+  if (side >= 2 || query >= problem.queries) return;
+  const float total = side == 0 ? sums[0] : sums[1];
+  const float first = total == 0 ? -kInfinity : side == 0 ? shift[0] : shift[1];
+  if constexpr (C::kSplit) {
+    write_lse(problem, item.batch, item.row + r, item.head, query, first, logf(total), p.offsets);
+  } else {
+    write_lse(problem, item.batch, item.row + r, item.head, query, kLn2 * (first + __log2f(total)), 0, p.offsets);
   }
-
-  SIDELONG_DEVICE void write(const Parameters& p, const Item<C>& item, int r) {
-    const Problem& problem = p.problem;
-    if (problem.gate) {
-      typename C::Features gate;
-      item.global_tile(problem.gate, r).load(gate);
-#pragma unroll
-      for (int i = 0; i < C::kDim / 2; ++i) out[i] *= cuda::sigmoid(gate[i]);
-    }
-    const float sums[] = {cuda::sum_across(sum[0], kQuad), cuda::sum_across(sum[1], kQuad)};
-    const auto inverse = [](float x) { return x == 0 ? 0 : cuda::fast_reciprocal(x); };
-    item.global_tile(problem.out, r).store(out, inverse(sums[0]), inverse(sums[1]));
-
-    const int side = lane() % kQuad;
-    const int query = item.warp_token + cuda::token_of(lane(), side);
-    if (side >= 2 || query >= problem.queries) return;
-    const float total = side == 0 ? sums[0] : sums[1];
-    const float first = total == 0 ? -kInfinity : side == 0 ? shift[0] : shift[1];
-    if constexpr (C::kSplit) {
-      p.offsets.write_lse(problem, item.batch, item.row + r, item.head, query, first, logf(total));
-    } else {
-      p.offsets.write_lse(problem, item.batch, item.row + r, item.head, query, kLn2 * (first + __log2f(total)), 0);
-    }
-  }
-};
+}
 
 template <class C>
 __global__ __launch_bounds__(C::kThreads, C::kBlocks) void forward_sweep(const __grid_constant__ Parameters p) {
@@ -121,7 +74,7 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void forward_sweep(const _
       C::add_weighted(softmax[r].out, C::round(x), item.tile(stage, 1, r));
     });
   });
-  item.for_each_row([&](int r) { softmax[r].write(p, item, r); });
+  item.for_each_row([&](int r) { write_row(softmax[r], p, item, r); });
 }
 
 }  // namespace sidelong::pair::sm80

@@ -11,7 +11,7 @@ void launch_sweep(Sweep sweep, const Parameters& parameters, const cuda::Queue& 
   const cuda::Grid grid{std::int64_t{s.token_blocks} * s.slabs * s.planes, parameters.block.warps * kWarpSize,
                         parameters.block.shared_bytes()};
   const auto launch = [&]<bool OneRow>() {
-    cuda::launch(sweep == Sweep::kForward   ? forward_sweep<Config<Sweep::kForward, A, Dim, OneRow>>
+    cuda::launch(sweep == Sweep::kForward   ? forward_sweep<Config<Sweep::kForward, A, Dim, false>>
                  : sweep == Sweep::kQueries ? queries_sweep<Config<Sweep::kQueries, A, Dim, OneRow>>
                                             : keys_sweep<Config<Sweep::kKeys, A, Dim, OneRow>>,
                  grid, queue, parameters);

@@ -5,6 +5,7 @@
 #include "cuda/ampere.cuh"
 #include "cuda/staging.cuh"
 #include "pair_attention/cuda/empty_rows.cuh"
+#include "pair_attention/sm80/one_row.h"
 #include "pair_attention/sm80/parameters.cuh"
 
 namespace sidelong::pair::sm80 {
@@ -65,7 +66,7 @@ Parameters parameters_for(const Problem& p) {
   return parameters;
 }
 
-// A thread takes a line of the bias. Its first value nearly always rules an offset out; the warp searches the others.
+// A thread takes a line of the bias.
 struct BiasOffsetsJob {
   float* offsets;
 
@@ -75,13 +76,7 @@ struct BiasOffsetsJob {
     const std::int64_t line = std::int64_t{block} * kJobThreads + threadIdx.x;
     const bool inside = line < p.bias_planes() * p.queries;
     const std::int64_t start = plane_offset(p.pair_bias, line / p.queries) + line % p.queries * p.pair_bias.stride[3];
-    float offset = 0;
-    const bool low = inside && cuda::load(p.pair_bias, start) < kMaskLikeBias;
-    for (unsigned lanes = __ballot_sync(cuda::kFullWarp, low); lanes != 0; lanes &= lanes - 1) {
-      const int lane = __ffs(static_cast<int>(lanes)) - 1;
-      const float found = find_bias_offset(p, __shfl_sync(cuda::kFullWarp, start, lane));
-      if (threadIdx.x % cuda::kWarpSize == lane) offset = found;
-    }
+    const float offset = find_own_bias_offset(p, start, inside);
     if (inside) offsets[line] = offset;
   }
 };
@@ -116,15 +111,22 @@ void forward(const Problem& problem, const Queue& queue, Arena& arena, bool run)
   const auto inputs = stage(arena, p.q, p.k, p.v, p.gate, spread_bias(p));
   const auto [out] = stage(arena, p.out);
   keep_stats_for_empty_queries(p, arena);
-  parameters.offsets = Offsets(p, arena);
-  parameters.key_terms = TermsArray<float>::take(arena, p.batch, p.rows, 1, p.keys);
+  const bool one_row = fits_one_row_kernel(p);
+  if (!one_row) {
+    parameters.offsets = Offsets(p, arena);
+    parameters.key_terms = TermsArray<float>::take(arena, p.batch, p.rows, 1, p.keys);
+  }
   if (!run) return;
 
   const cuda::DeviceGuard guard(queue.device);
   for (const Staged& input : inputs) input.copy_in(queue);
-  prepare(parameters, queue);
-  plan(Sweep::kForward, parameters);
-  run_sweep(Sweep::kForward, parameters, queue);
+  if (one_row) {
+    forward_one_row(p, queue);
+  } else {
+    prepare(parameters, queue);
+    plan(Sweep::kForward, parameters);
+    run_sweep(Sweep::kForward, parameters, queue);
+  }
   if (p.empty_is_mean) write_mean_to_empty_queries(p, queue);
   out.copy_out(queue);
 }

@@ -15,12 +15,10 @@ struct Config : Products<A, Dim> {
   static constexpr Sweep kSweep = S;
   static constexpr Arithmetic kArithmetic = A;
   static constexpr Limits kLimits = limits_of(S, A, Dim, OneRow);
-  static constexpr int kDim = Dim;
   static constexpr int kRows = kLimits.rows;
   static constexpr int kThreads = kLimits.warps * kWarpSize;
   static constexpr int kBlocks = kLimits.blocks;
   static constexpr bool kOwnsKeys = S == Sweep::kKeys;
-  static constexpr bool kSplit = A == Arithmetic::kSplit;
   using Owned = typename Products<A, Dim>::template Owned<kLimits.holds>;
 };
 

@@ -26,6 +26,8 @@ template <Arithmetic A, int Dim>
 struct Products {
   static constexpr bool kFloat = A >= Arithmetic::kTf32;
   using T = std::conditional_t<kFloat, float, std::conditional_t<A == Arithmetic::kHalf, cuda::Half, cuda::BFloat16>>;
+  static constexpr int kDim = Dim;
+  static constexpr bool kSplit = A == Arithmetic::kSplit;
   static constexpr int kTokenBytes = Dim * sizeof(T);
   static constexpr int kPitch = token_pitch(Dim, element_bytes(A));
   static constexpr int kTileBytes = kStepTokens * kPitch;

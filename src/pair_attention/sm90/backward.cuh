@@ -30,6 +30,7 @@ SIDELONG_DEVICE void add_mask_gradient(const SweepParameters& p, const Place& at
 template <class Type, int Dim, bool WideBias, Sweep S, bool Sums>
 struct BackwardSweep {
   using T = Type;
+  using Retry = void;
   using L = Layout<S, Dim, WideBias>;
   using Products = TileProducts<T, Dim>;
   static constexpr bool kOwnsKeys = S == Sweep::kKeys;

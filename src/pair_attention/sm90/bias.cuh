@@ -53,7 +53,7 @@ struct BiasTile {
 };
 
 // Finds the bias's offsets, and writes it less them for the sweeps that own queries and for the one that owns keys.
-// Either may have no data. Also zeroes the sums of its gradient.
+// Either may have no data, and the first hides the keys past the end. Also zeroes the sums of its gradient.
 struct PackBiasJob {
   float* offsets = nullptr;
   PackedBias for_queries = {};
@@ -90,8 +90,8 @@ struct PackBiasJob {
       }
       __syncthreads();
     }
-    write<false>(values, p.pair_bias.type, for_queries, block);
-    write<true>(values, p.pair_bias.type, for_keys,
+    write<false>(values, tile.keys, p.pair_bias.type, for_queries, block);
+    write<true>(values, tile.keys, p.pair_bias.type, for_keys,
                 (tile.plane * tile.query_tiles + tile.query_tile) * tile.key_tiles + tile.key_tile);
 
     const std::int64_t tiles = p.bias_planes() * tile.query_tiles * tile.key_tiles;
@@ -103,7 +103,7 @@ struct PackBiasJob {
 
  private:
   template <bool OwnsKeys>
-  static SIDELONG_DEVICE void write(const SharedTile& values, DataType type, const PackedBias& packed,
+  static SIDELONG_DEVICE void write(const SharedTile& values, int keys, DataType type, const PackedBias& packed,
                                     std::int64_t position) {
     if (packed.data == nullptr) return;
     auto* vectors = reinterpret_cast<uint4*>(packed.data + position * packed.tile_bytes);
@@ -113,7 +113,7 @@ struct PackBiasJob {
       const auto element = [&](int i) {
         const int down = owned + token_of(0, side_of(i));
         const int across = streamed + column_of(0, i);
-        return OwnsKeys ? values[across][down] : values[down][across];
+        return OwnsKeys ? values[across][down] : across < keys ? values[down][across] : -kInfinity;
       };
       const auto word = [&](int i) {
         if (type == DataType::kFloat32) return __float_as_uint(element(i) * kLog2e);

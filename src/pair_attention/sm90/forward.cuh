@@ -7,44 +7,23 @@ namespace sidelong::pair::sm90 {
 
 // The softmax of one thread's two queries in one row, over the keys so far. Logits are in base 2.
 //
-// Any shift gives the same softmax as long as the weights stay in range. bfloat16 has the range to start with none,
-// which saves an instruction a score. Otherwise the shift is the largest logit of the first tile, and moves only when a
-// later tile's weights outgrow their type. A tile whose weights are out of range is weighed again from its logits.
-template <class T, int Dim>
+// Any shift gives the same softmax as long as the weights stay in range. If Shifted, it is the largest logit of the
+// first tile, and moves only when a later tile's weights outgrow their type; that tile is then weighed again.
+template <class T, int Dim, bool Shifted>
 struct RunningSoftmax {
-  static constexpr bool kAlwaysShifted = std::is_same_v<T, Half>;
-  // Of a sum of 16 weights with no shift. Both leave float32 room for the sum of weights times values.
-  static constexpr float kLeast = 0x1p-60F;
-  static constexpr float kMost = 0x1p80F;
-
   Features<Dim> out = {};
   float shift[2] = {};
   float sum[2] = {};  // over this thread's keys only
 
-  // add_bias(scale) makes the logits.
-  template <bool First, class AddBias>
-  SIDELONG_DEVICE void weigh(Weights& weights, const Scores& logits, float scale, AddBias add_bias, int& shifted) {
+  template <bool First>
+  SIDELONG_DEVICE void weigh(Weights& weights, const Scores& logits) {
     float added[2];
-    if (First) shift[0] = shift[1] = 0;
-    const auto accept = [&] {
-      for (int side = 0; side < 2; ++side) sum[side] = First ? added[side] : sum[side] + added[side];
-    };
-    if (!kAlwaysShifted && (First || __builtin_expect(shifted == 0, 1))) {
-      add_bias(scale);
-      exponentiate<false>(weights, added, logits);
-      const bool outside = fmaxf(added[0], added[1]) > kMost || (First && fminf(added[0], added[1]) < kLeast);
-      if (__builtin_expect(__any_sync(kFullWarp, outside) == 0, 1)) return accept();
-    } else {
-      // Or the two branches would share their logits, and the first could not overlap them with its exponentials.
-      if (!kAlwaysShifted) asm volatile("" : "+f"(scale));
-      add_bias(scale);
-      if (!First) exponentiate<true>(weights, added, logits);
-      if (!First && __any_sync(kFullWarp, fmaxf(added[0], added[1]) > kWeightLimit<T>) == 0) return accept();
+    if (!Shifted || !First) exponentiate(weights, added, logits);
+    if (Shifted && (First || __any_sync(kFullWarp, fmaxf(added[0], added[1]) > kWeightLimit<T>) != 0)) {
+      raise_shift<First>(logits);
+      exponentiate(weights, added, logits);
     }
-    shifted = 1;
-    raise_shift<First>(logits);
-    exponentiate<true>(weights, added, logits);
-    accept();
+    for (int side = 0; side < 2; ++side) sum[side] = First ? added[side] : sum[side] + added[side];
   }
 
  private:
@@ -65,7 +44,6 @@ struct RunningSoftmax {
     for (int i = 0; i < Dim / 2 && !First; ++i) out[i] *= factor[side_of(i)];
   }
 
-  template <bool Shifted>
   SIDELONG_DEVICE void exponentiate(Weights& weights, float (&added)[2], const Scores& logits) const {
 #pragma unroll
     for (int i = 0; i < kThreadScores; i += 2) {
@@ -77,9 +55,12 @@ struct RunningSoftmax {
   }
 };
 
-template <class Type, int Dim, bool WideBias>
+// bfloat16 has the range for logits within about -40 and 85 with no shift, which saves an instruction a score and a
+// branch a step. So it tries that first; see ResultStore::is_in_range.
+template <class Type, int Dim, bool WideBias, bool Shifted = std::is_same_v<Type, Half>>
 struct ForwardSweep {
   using T = Type;
+  using Retry = std::conditional_t<Shifted, void, ForwardSweep<T, Dim, WideBias, true>>;
   using L = Layout<Sweep::kForward, Dim, WideBias>;
   using Products = TileProducts<T, Dim>;
 
@@ -89,10 +70,9 @@ struct ForwardSweep {
   };
 
   const SweepParameters& p;
-  RunningSoftmax<T, Dim> rows[L::kRows];
+  RunningSoftmax<T, Dim, Shifted> rows[L::kRows];
   Weights weights = {};
   float received[2] = {};
-  int shifted = 0;  // in any row or lane of the warp
 
   SIDELONG_DEVICE void start_tile(const Work& /*work*/, bool /*first*/) {}
   SIDELONG_DEVICE void end_tile(int /*part*/, bool /*when*/ = true) {}
@@ -104,8 +84,8 @@ struct ForwardSweep {
 
   template <bool First, class AddBias>
   SIDELONG_DEVICE void weigh(const GroupView<T, L>& /*view*/, Step& step, int r, AddBias add_bias) {
-    if (First && r == 0) shifted = 0;
-    rows[r].template weigh<First>(weights, step.scores, p.scale_log2e, add_bias, shifted);
+    add_bias(p.scale_log2e);
+    rows[r].template weigh<First>(weights, step.scores);
   }
 
   SIDELONG_DEVICE void add(int r, Operand streamed, bool starts) {
@@ -123,8 +103,8 @@ struct ForwardSweep {
 
   SIDELONG_DEVICE void write(const GroupView<T, L>& view, int r) {
     const float sums[] = {rows[r].sum[0] + received[0], rows[r].sum[1] + received[1]};
-    RunningSoftmax<T, Dim>& softmax = rows[r];
-    if (p.problem.gate) {
+    auto& softmax = rows[r];
+    if (__builtin_expect(p.problem.gate.data != nullptr, 0)) {
       Features<Dim> gate;
       view.get_gate(gate);
 #pragma unroll

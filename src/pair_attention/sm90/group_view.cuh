@@ -11,6 +11,7 @@ class GroupView {
  public:
   SIDELONG_DEVICE GroupView(const SharedMemory<L>& shared, int group)
       : shared_(shared), origin_(Operand::at(shared.base)), group_(group) {
+    shared_.bias.slot = group;
     asm volatile("" : "+r"(thread_bias_));  // or it is worked out again for every stage
   }
 
@@ -33,8 +34,8 @@ class GroupView {
 
   // Of this group's tile in one row.
   SIDELONG_DEVICE Place place(int row) const {
-    const auto first = record_at<Place>(shared_.place_at(shared_.items));
-    return {first.batch, first.head, first.row + row, first.tile + group_};
+    const Place first = shared_.place(shared_.items, group_);
+    return {first.batch, first.head, first.row + row, first.tile};
   }
 
   // These three work on the slot of the row whose results are due.
@@ -59,15 +60,15 @@ class GroupView {
   }
 
   SIDELONG_DEVICE void put_sums(const float (&shifts)[2], const float (&sums)[2]) const {
-    const int thread = static_cast<int>(own_thread());
+    const int thread = group_thread();
     auto* pairs = &record_at<float2>(shared_.base + shared_.result_offset() + L::kSumsAt);
     for (int side = 0; side < 2 && thread % kQuad == 0; ++side) {
       pairs[group_ * kTileTokens + token_of(thread, side)] = {shifts[side], sums[side]};
     }
   }
 
-  // A tile of the bias is read as soon as the last one has been used, and converted while the next products run. The
-  // result is the bias times log2(e).
+  // A tile of the bias is read as soon as the last one has been used, and converted later: forward among the last
+  // step's exponentials, and backward while the next products run. The result is the bias times log2(e).
   SIDELONG_DEVICE void load_bias(Scores& bias) const {
 #pragma unroll
     for (int i = 0; i < kThreadScores / (L::kWideBias ? 1 : 2); i += 4) {
@@ -93,23 +94,16 @@ class GroupView {
   int group_;
 
  private:
-  // In the group. Addresses that come from threadIdx would be worked out once, and then spilled.
-  SIDELONG_DEVICE unsigned own_thread() const {
-    SharedAddress address = thread_bias_;
-    asm volatile("" : "+r"(address));
-    return (address - shared_.base) / sizeof(uint4) % kGroupThreads;
-  }
-
   // The line of a swizzled tile that this lane names to load_matrices and store_matrices.
   SIDELONG_DEVICE SharedAddress result_line(int channel) const {
     constexpr unsigned kTokenBytes = 2 * L::kDim;
-    const unsigned thread = own_thread();
+    const unsigned thread = group_thread();
     const unsigned line = (thread / kWarpSize * 16 + thread % 16) * kTokenBytes;
     const unsigned chunk = (thread / 16 % 2 + channel / 8) ^ (line / 128 % (kTokenBytes / 16));
     return shared_.base + shared_.result_offset() + group_ * L::kTileBytes + line + chunk * 16;
   }
 
-  SharedAddress thread_bias_ = shared_.base + group_ * L::kBiasTileBytes + group_thread() * sizeof(uint4);
+  SharedAddress thread_bias_ = shared_.base + group_thread() * sizeof(uint4);
 };
 
 }  // namespace sidelong::pair::sm90

@@ -2,121 +2,86 @@
 #pragma once
 
 #include "cuda/overlap.cuh"
-#include "pair_attention/sm90/shared_memory.cuh"
+#include "pair_attention/sm90/results.cuh"
 
 namespace sidelong::pair::sm90 {
 
+// Lane g finds group g's tile and set, and all find how many groups have one.
 template <class L>
-SIDELONG_DEVICE void find_item(const SweepParameters& p, unsigned index, Place& place, Work& work) {
+SIDELONG_DEVICE void find_tile(const SweepParameters& p, unsigned index, unsigned& tile, unsigned& set, Work& work) {
   const Schedule& s = p.schedule;
-  // A block that has a strip of the bias's gradient to itself goes to and fro, as L2 keeps only the end of it.
-  work.step = p.slabs > 0 && index / gridDim.x % 2 == 1 ? -1 : 1;
-  const auto next_digit = [&index](unsigned radix) {
-    const unsigned digit = index % radix;
-    index /= radix;
+  const auto own = [&](unsigned first) { return first + min(threadIdx.x % kWarpSize, work.groups - 1U); };
+  if constexpr (L::kStraddles) {
+    const unsigned full = min(index, s.full_items);
+    const unsigned first = full * s.full_groups + (index - full) * s.last_groups;
+    work.groups = static_cast<int>(min(index < s.full_items ? s.full_groups : s.last_groups, s.all_tiles - first));
+    const auto in_first_set = static_cast<int>(p.owned_tiles - first % p.owned_tiles);
+    work.split = in_first_set < work.groups ? in_first_set : 0;
+    tile = own(first) % p.owned_tiles;
+    set = own(first) / p.owned_tiles;
+  } else {
+    set = index / s.tile_blocks;
+    const unsigned block = (index + set * s.tile_blocks / gridDim.x * s.rotation % s.tile_blocks) % s.tile_blocks;
+    const unsigned full_blocks = p.owned_tiles % s.tile_blocks;
+    const unsigned fewest = p.owned_tiles / s.tile_blocks;
+    work.groups = static_cast<int>(fewest + (block < full_blocks ? 1 : 0));
+    tile = own(block * fewest + min(block, full_blocks));
+  }
+}
+
+template <class L>
+SIDELONG_DEVICE Place find_place(const SweepParameters& p, unsigned index, Work& work) {
+  const Schedule& s = p.schedule;
+  unsigned tile = 0;
+  unsigned set = 0;
+  find_tile<L>(p, index, tile, set, work);
+  const auto next_digit = [&set](unsigned radix) {
+    const unsigned digit = set % radix;
+    set /= radix;
     return static_cast<int>(digit);
   };
-  unsigned block = next_digit(s.tile_blocks);
-  block = (block + index * s.tile_blocks / gridDim.x * s.rotation % s.tile_blocks) % s.tile_blocks;
-  const unsigned full_blocks = p.owned_tiles % s.tile_blocks;
-  const unsigned fewest = p.owned_tiles / s.tile_blocks;
-  place.tile = static_cast<int>(block * fewest + min(block, full_blocks));
-  work.groups = static_cast<int>(fewest + (block < full_blocks ? 1 : 0));
+  Place place{.tile = static_cast<int>(tile)};
   place.head = next_digit(s.inner_heads);
   place.batch = next_digit(s.inner_batch);
   place.row = next_digit(s.row_groups) * L::kRows;
   // An axis is wholly inner or wholly outer, so one of its two digits is zero.
   place.head += next_digit(s.outer_heads);
-  place.batch += static_cast<int>(index);
+  place.batch += static_cast<int>(set);
+  return place;
+}
 
-  TileRange seen{INT_MAX, 0, INT_MAX};
+// The tiles to stream. Only the first lane's work.bias counts. Returns whether a row has few keys.
+template <class L>
+SIDELONG_DEVICE bool find_work(const SweepParameters& p, unsigned index, const Place& place, Work& work) {
+  TileRange seen{INT_MAX, 0, INT_MAX, 0};
 #pragma unroll
   for (int r = 0; r < L::kRows; ++r) {
     const TileRange range = p.ranges[place.batch * p.keys.rows + place.row + r];
     seen = {min(seen.first, range.first), max(seen.end, range.end),
-            place.row + r < p.problem.rows ? min(seen.first_masked, range.first_masked) : seen.first_masked};
+            place.row + r < p.problem.rows ? min(seen.first_masked, range.first_masked) : seen.first_masked,
+            seen.few | range.few};
   }
+  seen = seen.over_warp();
+  // A block that has a strip of the bias's gradient to itself goes to and fro, as L2 keeps only the end of it.
+  work.step = p.slabs > 0 && index / gridDim.x % 2 == 1 ? -1 : 1;
   // An item with nothing to see still takes one tile, which gives its zeros.
   if constexpr (L::kSweep == Sweep::kKeys) {
     work.first = 0;
-    work.tiles = seen.first < place.tile + work.groups && place.tile < seen.end ? p.streamed_tiles : 1;
+    work.tiles = __any_sync(kFullWarp, seen.first <= place.tile && place.tile < seen.end) != 0 ? p.streamed_tiles : 1;
   } else {
     work.first = seen.end > 0 ? seen.first : 0;
     work.tiles = max(seen.end - work.first, 1);
     work.masked = work.first + work.tiles - seen.first_masked;
     if (work.step < 0) work.first += work.tiles - 1;
   }
-  const auto plane = static_cast<int>(p.problem.bias_plane(place.batch, place.head));
-  work.bias = p.problem.pair_bias ? (plane * p.streamed_tiles + work.first) * p.owned_tiles + place.tile : 0;
+  work.bias = bias_position(p, place, work.first);
+  return seen.few != 0;
 }
 
-template <class L>
-class ResultStore {
- public:
-  SIDELONG_DEVICE explicit ResultStore(const SharedMemory<L>& shared) : shared_(shared) {}
-
-  // Once the first item is listed.
-  SIDELONG_DEVICE void start() {
-    for (int r = 0; r < L::kResultSlots; ++r, shared_.results.advance()) offer_slot(shared_.items, r);
-    shared_.results.parity = 0;
-  }
-
-  SIDELONG_DEVICE void store_item() {
-    const SweepParameters& p = shared_.p;
-    const auto at = record_at<Place>(shared_.place_at(shared_.items));
-    const auto work = record_at<Work>(shared_.work_at(shared_.items));
-    shared_.items.empty().sleep(shared_.items.parity);
-    shared_.items.advance();
-#pragma unroll 1
-    for (int r = 0; r < L::kRows; ++r, shared_.results.advance()) {
-      shared_.results.empty().wait(shared_.results.parity);
-      const SharedAddress slot = shared_.base + shared_.result_offset();
-      if (is_elected()) {
-        publish_shared();
-        for (int t = 0; t < L::kResults; ++t) {
-#pragma unroll 1
-          for (int g = 0; p.wanted[t] && g < work.groups; ++g) {
-            store_box(slot + t * L::kOwnedTensorBytes + g * L::kTileBytes, p.results[t], at.batch, at.row + r, at.head,
-                      at.token() + g * kTileTokens);
-          }
-        }
-      }
-      if constexpr (!L::kBackward) write_lse(slot + L::kSumsAt, at, at.row + r, work.groups);
-      __syncwarp();
-      if (is_elected()) wait_for_stores();
-      offer_slot(shared_.items, r);
-    }
-  }
-
- private:
-  // Every lane arrives, having read the sums. Forward, the slot will hold row r of `item`.
-  SIDELONG_DEVICE void offer_slot(const typename SharedMemory<L>::Items& item, int r) const {
-    const Barrier ready = shared_.results.full();
-    const bool gated = !L::kBackward && shared_.p.problem.gate && record_at<Work>(shared_.work_at(item)).tiles > 0;
-    if (!is_elected() || !gated) return ready.arrive();
-    const auto at = record_at<Place>(shared_.place_at(item));
-    ready.arrive_expecting(L::kOwnedTensorBytes);
-    load_box(shared_.base + shared_.result_offset(), shared_.p.results[1], at.batch, at.row + r, at.head, at.token(),
-             ready);
-  }
-
-  SIDELONG_DEVICE void write_lse(SharedAddress sums, const Place& at, int row, int groups) const {
-    const Problem& problem = shared_.p.problem;
-    if ((!problem.stats && !problem.lse) || row >= problem.rows) return;
-    const int end = min(groups * kTileTokens, static_cast<int>(problem.queries) - at.token());
-#pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x % kWarpSize); i < end; i += kWarpSize) {
-      const float2 pair = record_at<float2>(sums + i * sizeof(float2));
-      shared_.p.offsets.write_lse(problem, at.batch, row, at.head, at.token() + i, kLn2 * (pair.x + __log2f(pair.y)),
-                                  0);
-    }
-  }
-
-  SharedMemory<L> shared_;
-};
-
-// The last item is an empty one. A slot is free once its item has been stored.
-template <class L>
+// A pass ends with an empty item. The first of two has no shift, and ends early when an item is out of range. The
+// second starts from that item, so a block wastes three at most. It also takes over at a row with few keys, where it
+// pays that a shift makes the largest weight exactly 1. A slot is free once its item has been stored.
+template <int Passes, class L>
 SIDELONG_DEVICE void list_items(SharedMemory<L> shared) {
   constexpr unsigned kLead = 2;
   const SweepParameters& p = shared.p;
@@ -124,18 +89,38 @@ SIDELONG_DEVICE void list_items(SharedMemory<L> shared) {
   ResultStore<L> store(shared);
   if (!p.second_sweep) wait_for_last_kernel();
   let_next_kernel_start();
-  for (unsigned i = 0; i < count + kLead; ++i, shared.items.advance()) {
-    if (i <= count && is_elected()) {
-      Place place{};
-      Work work{};
-      if (i < count) find_item<L>(p, blockIdx.x + i * gridDim.x, place, work);
-      record_at<Place>(shared.place_at(shared.items)) = place;
-      record_at<Work>(shared.work_at(shared.items)) = work;
-      shared.items.full().arrive();
+  unsigned first = 0;
+#pragma unroll 1
+  for (int pass = 0; pass < Passes; ++pass) {
+    const bool unshifted = pass + 1 < Passes;
+    unsigned end = count;
+    unsigned failed = count;
+    for (unsigned i = first; i < end + kLead; ++i) {
+      if (i <= end) {
+        Place place{};
+        Work work{};
+        if (i < end) {
+          const unsigned index = blockIdx.x + i * gridDim.x;
+          place = find_place<L>(p, index, work);
+          const bool few_keys = find_work<L>(p, index, place, work);
+          if (few_keys && unshifted) work = {}, end = i, failed = i;
+        }
+        const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+        if (lane < work.groups) shared.place(shared.items, lane) = place;
+        if (lane == 0) shared.work(shared.items) = work;
+        shared.items.full().arrive();
+        shared.items.advance();
+      }
+      __syncwarp();
+      if (i == first) store.start_pass();
+      if (i >= first + kLead && !store.store_item(unshifted)) {
+        failed = min(failed, i - kLead);
+        end = min(end, i + 1);
+      }
     }
-    __syncwarp();
-    if (i == 0) store.start();
-    if (i >= kLead) store.store_item();
+    store.end_pass();
+    first = failed;
+    if (first < count) wait_until_stored();
   }
   if (blockIdx.x == gridDim.x - 1) wait_for_last_kernel();  // the others make way for blocks yet to start
 }

@@ -18,7 +18,16 @@ unsigned plan_schedule(SweepParameters& p) {
   Schedule& schedule = p.schedule;
   schedule.tile_blocks = ceil_div(p.owned_tiles, L::kGroups);
   schedule.row_groups = ceil_div(problem.rows, L::kRows);
-  schedule.items = schedule.tile_blocks * schedule.row_groups * problem.heads * problem.batch;
+  const unsigned sets = schedule.row_groups * problem.heads * problem.batch;
+  schedule.items = schedule.tile_blocks * sets;
+  if constexpr (L::kStraddles) {
+    const unsigned groups = schedule.full_groups = std::min(L::kGroups, p.owned_tiles + 1);  // of two sets at most
+    schedule.all_tiles = sets * p.owned_tiles;
+    schedule.full_items = schedule.all_tiles / (groups * p.most_blocks) * p.most_blocks;
+    const unsigned left = schedule.all_tiles - schedule.full_items * groups;
+    schedule.last_groups = std::max(ceil_div(left, p.most_blocks), 1U);
+    schedule.items = schedule.full_items + ceil_div(left, static_cast<int>(schedule.last_groups));
+  }
   if (p.slabs > 0) {
     // The grid is a multiple of the number of bias strips, so a block meets the same strip in all its items.
     schedule.inner_heads = problem.bias_heads();
@@ -51,14 +60,14 @@ void launch_kernel(const SweepArguments& arguments, const Queue& queue) {
   const Pair owned = kOwnsKeys ? key_side : query_side;
   const Pair streamed = kOwnsKeys ? query_side : key_side;
   const Pair results = kOwnsKeys ? Pair{&g.k, &g.v} : Pair{L::kBackward ? &g.q : &problem.out};
+  const Box tile{1, kTileTokens, L::kDim};
   for (int t = 0; t < 2; ++t) {
-    if (t < L::kOwnedTensors) p.owned[t] = make_tensor_map(*owned[t], {1, L::kGroups * kTileTokens, L::kDim});
+    if (t < L::kOwnedTensors) p.owned[t] = make_tensor_map(*owned[t], tile);
     p.streamed[t] = make_tensor_map(*streamed[t], {L::kRows, kTileTokens, L::kDim});
     p.wanted[t] = t < L::kResults && *results[t];
-    if (p.wanted[t]) p.results[t] = make_tensor_map(*results[t], {1, kTileTokens, L::kDim});
+    if (p.wanted[t]) p.results[t] = make_tensor_map(*results[t], tile);
   }
-  if (!L::kBackward && problem.gate)
-    p.results[1] = make_tensor_map(problem.gate, {1, L::kGroups * kTileTokens, L::kDim});
+  if (!L::kBackward && problem.gate) p.results[1] = make_tensor_map(problem.gate, tile);
   p.owned_tiles = tiles_of(owned[0]->shape[3]);
   p.streamed_tiles = tiles_of(streamed[0]->shape[3]);
   p.slab_tiles = problem.bias_planes() * p.owned_tiles * p.streamed_tiles;

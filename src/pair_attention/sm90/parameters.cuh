@@ -20,13 +20,19 @@ struct PackedBias {
   int tile_bytes = 0;  // 0 when there is no bias
 };
 
-// An item is one block's work: some rows of one head, and a few tiles of tokens. Items count through the
-// blocks of tiles first, then the inner heads, the inner batch, the groups of rows, the remaining heads and
-// the remaining batch. Block b takes items b, b + grid and so on.
+// A set is some rows of one head. Sets count through the inner heads first, then the inner batch, the groups of rows,
+// the remaining heads and the remaining batch. An item is one block's work, a tile of a set for each warpgroup, and
+// block b takes items b, b + grid and so on.
 struct Schedule {
   unsigned items;
+  // Where an item may straddle two sets, each takes the next tiles. Those of the last round share what is left.
+  unsigned all_tiles;
+  unsigned full_items;
+  unsigned full_groups;
+  unsigned last_groups;
+  // Elsewhere, a set's tiles are cut into blocks, which rotate in each round as some have a tile fewer than others.
   unsigned tile_blocks;
-  unsigned rotation;  // of the blocks of tiles in each round, as some have a tile fewer than others
+  unsigned rotation;
   unsigned inner_heads;
   unsigned inner_batch;
   unsigned row_groups;
@@ -37,7 +43,7 @@ struct Schedule {
 //   owned slot:  for each row, [tensors][groups] tiles, then [groups] tiles of terms (backward only)
 //   result slot: one row's [results][groups] tiles, then each query's shift and sum (forward only)
 //   stage:       [2 tensors][rows] tiles, then [rows] tiles of terms
-//   bias slot:   [groups] tiles
+//   bias slot:   one tile; the groups take the slots in turn
 template <Sweep S, int Dim, bool WideBias>
 struct Layout {
   static constexpr Sweep kSweep = S;
@@ -62,26 +68,28 @@ struct Layout {
   static constexpr int kStreamedTermsAt = 2 * kStreamedTensorBytes;
   static constexpr int kStageBytes = kStreamedTermsAt + kRows * kTermsTileBytes;
   static constexpr int kBiasTileBytes = kTileScores * (WideBias ? 4 : 2);
-  static constexpr int kBiasBytes = kGroups * kBiasTileBytes;
 
   // Each ring gets the fewest slots that work, and what is left goes first where it helps most. An owned row is given
   // back after its last step, so with three rows or more the next item's has time to come without a second slot.
   static constexpr int kFewestResults = kBackward ? 1 : kRows;
-  static constexpr int kRoom =
-      kSharedBytes - kAlignment - kOwnedBytes - kFewestResults * kResultBytes - 3 * kStageBytes - kBiasBytes;
-  static constexpr int kBiasSlots = kRoom >= kBiasBytes ? 2 : 1;
-  static constexpr int kRoomAfterBias = kRoom - (kBiasSlots - 1) * kBiasBytes;
+  static constexpr int kRoom = kSharedBytes - kAlignment - kOwnedBytes - kFewestResults * kResultBytes -
+                               3 * kStageBytes - kGroups * kBiasTileBytes;
+  // An item with tiles of two sets takes two stages at a time, and the next two need a few steps to come.
+  static constexpr bool kStraddles = !kBackward && kRows >= 3 && kRoom >= kStageBytes + kBiasTileBytes;
+  static constexpr int kBiasSlots = kGroups + std::min(kGroups, (kRoom - kStraddles * kStageBytes) / kBiasTileBytes);
+  static constexpr int kRoomAfterBias = kRoom - (kBiasSlots - kGroups) * kBiasTileBytes;
   static constexpr int kOwnedSlots = kRows < 3 && kRoomAfterBias >= kOwnedBytes ? 2 : 1;
   static constexpr int kRoomAfterOwned = kRoomAfterBias - (kOwnedSlots - 1) * kOwnedBytes;
   static constexpr int kResultSlots = kBackward && kRows > 1 && kRoomAfterOwned >= kResultBytes ? 2 : kFewestResults;
 
   static constexpr int kOwnedAt = kAlignment;
   static constexpr int kResultsAt = kOwnedAt + kOwnedSlots * kOwnedBytes;
-  static constexpr int kBiasAt = kResultsAt + kResultSlots * kResultBytes;
-  static constexpr int kStagesAt = kBiasAt + kBiasSlots * kBiasBytes;
-  static constexpr int kStages = (kSharedBytes - kStagesAt) / kStageBytes >= 4 ? 4 : 3;
+  static constexpr int kStagesAt = kResultsAt + kResultSlots * kResultBytes;
+  // No tile of terms may come last: memcheck takes one, which is read twice, for twice its size.
+  static constexpr int kBiasAt = kSharedBytes - kBiasSlots * kBiasTileBytes;
+  static constexpr int kStages = (kBiasAt - kStagesAt) / kStageBytes >= 4 ? 4 : 3;
 
-  static_assert(kRoom >= 0);
+  static_assert(kRoom >= 0 && (!kStraddles || kStages == 4));
 };
 
 // The part that the caller of a sweep fills. The tensors of `problem` and `gradients` are aligned, and

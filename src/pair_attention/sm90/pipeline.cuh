@@ -8,7 +8,8 @@
 // waits for one: barriers are tested, and the bias is read, a step ahead.
 //
 // A sweep is a class with
-//   struct Step                            a step's `scores`, and pin() for all that the tensor cores give it
+//   Retry                                  void, or the sweep for a second pass over items whose results are out of
+//   range struct Step                            a step's `scores`, and pin() for all that the tensor cores give it
 //   score(step, view, r, masked)           issues the products that make a step
 //   weigh<First>(view, step, r, add_bias)  makes its weights; add_bias(scale) turns scores into base-2 logits
 //   add(r, streamed, starts)               issues the products that add up the last weights
@@ -31,16 +32,26 @@ class Consumer : GroupView<T, L> {
  public:
   SIDELONG_DEVICE Consumer(const SharedMemory<L>& shared, int group) : View(shared, group) {
     if (group == L::kGroups - 1) pass_turn();
+    read_work();
   }
 
   template <class Sweep>
-  SIDELONG_DEVICE void run(Sweep& sweep) {
-    read_work();
+  SIDELONG_DEVICE void run() {
+    Sweep sweep{shared_.p};
+    if (is_second(work_.split)) shared_.stages.advance();
     for (;;) {
       const bool works = group_ < work_.groups;
       if (works) take_items(sweep);
       if (!sit_out(sweep, works)) return;
     }
+  }
+
+  // Moves past the empty item and stage that end a pass. Returns whether the next pass has any item.
+  SIDELONG_DEVICE bool next_pass() {
+    skip_stage(1);
+    leave_record();
+    after_item_ = 0;
+    return work_.tiles > 0;
   }
 
  private:
@@ -52,6 +63,7 @@ class Consumer : GroupView<T, L> {
     Scores bias;
     shared_.stages.wait_until_full();
     load_bias(bias);
+    if (!L::kBackward) convert_bias(bias);
     last_streamed_ = streamed(0, 0);
     for (int follows = 0; group_ < work_.groups; follows = 1) {
       take_tile<true>(sweep, bias, work_.tiles, follows);
@@ -84,13 +96,15 @@ class Consumer : GroupView<T, L> {
       mma_begin();
       sweep.score(step, *this, r, left <= work_.masked);
       const bool result_ready = First && shared_.results.is_full();
-      const bool stage_ready = r == kLastRow && shared_.stages.next().is_full();
+      const bool stage_ready = r == kLastRow && shared_.stages.next(stride(left)).is_full();
       owned_ready = First && r < kLastRow && shared_.owned.is_full(r + 1);
-      if (r == 0) sweep.end_tile(2, follows), convert_bias(bias);
+      if (r == 0) sweep.end_tile(2, follows);
+      if (r == 0 && L::kBackward) convert_bias(bias);
       sweep.add(before, last_streamed_, r == 0 ? last_starts_ : First);
       mma_commit();
       if (First) sweep.prepare_write(r, 1);
       if (r == 0) sweep.start_tile(work_, First);
+      if (First && r == 1) find_strides();
       mma_wait();
       step.pin(), sweep.pin_sums(before);
       pass_turn();
@@ -104,7 +118,7 @@ class Consumer : GroupView<T, L> {
       last_streamed_ = streamed(0, r);
       if (r == kLastRow) {
         last_stage_ = shared_.stages.empty();
-        shared_.stages.advance();
+        shared_.stages.advance(stride(left));
         if (!stage_ready) shared_.stages.wait_until_full();
       }
       sweep.template weigh<First>(*this, step, r, [&](float scale_log2e) {
@@ -112,6 +126,7 @@ class Consumer : GroupView<T, L> {
         for (int i = 0; i < kThreadScores; ++i) step.scores[i] = fmaf(step.scores[i], scale_log2e, bias[i]);
         if (r == kLastRow) load_bias(bias);
       });
+      if (r == kLastRow && !L::kBackward) convert_bias(bias), pin(bias);
     }
     sweep.end_tile(0);
     last_starts_ = First;
@@ -124,7 +139,7 @@ class Consumer : GroupView<T, L> {
 #pragma unroll
     for (int r = 0; r < L::kRows; ++r) {
       if (real) {
-        if (r == 0) skip_stage();
+        if (r == 0) find_strides(), skip_stage(stride(work_.tiles));
         shared_.owned.wait_until_full(r);
         shared_.owned.empty(r).arrive();
         take_turn(), pass_turn();
@@ -134,18 +149,31 @@ class Consumer : GroupView<T, L> {
       });
     }
     if (!real) return false;
-    for (int tile = 1; tile < work_.tiles; ++tile) {
-      skip_stage();
+    for (int left = work_.tiles - 1; left > 0; --left) {
+      skip_stage(stride(left));
       for (int r = 0; r < L::kRows; ++r) take_turn(), pass_turn();
     }
     next_item();
     return true;
   }
 
-  SIDELONG_DEVICE void skip_stage() {
+  SIDELONG_DEVICE bool is_second(int split) const { return L::kStraddles && split > 0 && group_ >= split; }
+
+  // How many stages on this group's next one is, within the item and after it.
+  SIDELONG_DEVICE int stride(int left) const { return !L::kStraddles ? 1 : left > 1 ? stride_ : last_stride_; }
+  SIDELONG_DEVICE void find_strides() {
+    if constexpr (L::kStraddles) {
+      const auto next = shared_.items.next();
+      next.wait_until_full();
+      stride_ = work_.split > 0 ? 2 : 1;
+      last_stride_ = stride_ - is_second(work_.split) + is_second(__shfl_sync(kFullWarp, shared_.work(next).split, 0));
+    }
+  }
+
+  SIDELONG_DEVICE void skip_stage(int stride) {
     shared_.stages.wait_until_full();
     shared_.stages.empty().arrive();
-    shared_.stages.advance();
+    shared_.stages.advance(stride);
     release_bias();
   }
 
@@ -162,17 +190,22 @@ class Consumer : GroupView<T, L> {
   // The shuffles tell the compiler that the values are uniform across the warp.
   SIDELONG_DEVICE void read_work() {
     shared_.items.wait_until_full();
-    work_ = record_at<Work>(shared_.work_at(shared_.items));
+    work_ = shared_.work(shared_.items);
     work_.groups = __shfl_sync(kFullWarp, work_.groups, 0);
     work_.masked = __shfl_sync(kFullWarp, work_.masked, 0);
     work_.tiles = __shfl_sync(kFullWarp, work_.tiles, 0);
+    if (L::kStraddles) work_.split = __shfl_sync(kFullWarp, work_.split, 0);
   }
 
   SIDELONG_DEVICE void next_item() {
     after_item_ = 1;
+    shared_.owned.advance();
+    leave_record();
+  }
+
+  SIDELONG_DEVICE void leave_record() {
     shared_.items.empty().arrive();
     shared_.items.advance();
-    shared_.owned.advance();
     read_work();
   }
 
@@ -189,10 +222,11 @@ class Consumer : GroupView<T, L> {
 
   SIDELONG_DEVICE void release_bias() {
     shared_.bias.empty().arrive();
-    shared_.bias.advance();
+    shared_.bias.advance(L::kGroups);
   }
 
   Work work_{};
+  int stride_ = 1, last_stride_ = 1;
   int after_item_ = 0;  // flags are int, as a bool would take a vector register
   // Of the step and the tile before.
   Operand last_streamed_{};
@@ -203,22 +237,23 @@ class Consumer : GroupView<T, L> {
 template <class Sweep>
 __global__ __launch_bounds__(Sweep::L::kThreads, 1) void sweep_kernel(const __grid_constant__ SweepParameters p) {
   using L = typename Sweep::L;
+  constexpr int kPasses = std::is_void_v<typename Sweep::Retry> ? 1 : 2;
   extern __shared__ __align__(1024) std::byte memory[];
   const SharedMemory<L> shared{p, static_cast<SharedAddress>(__cvta_generic_to_shared(memory))};
   if (threadIdx.x == 0) {
     // Every reader arrives, not one for each warp: racecheck can then see that the reads have finished.
     constexpr int kReaders = L::kGroups * kGroupThreads;
-    shared.items.init(1, kReaders + kLoaders);
+    shared.items.init(kWarpSize, kReaders + kLoaders);
     shared.owned.init(1, kReaders);
     shared.stages.init(2, kReaders);
-    shared.bias.init(1, kReaders);
+    shared.bias.init(1, kGroupThreads);
     shared.results.init(kWarpSize, kReaders);
   }
   if (threadIdx.x < 8) {
     store_shared(shared.base + shared.kConstantTermsAt + threadIdx.x * sizeof(Terms),
                  L::kBackward ? selector_terms() : mask_selector_terms());
   }
-  for (unsigned at = threadIdx.x * sizeof(uint4); p.bias.tile_bytes == 0 && at < L::kBiasSlots * L::kBiasBytes;
+  for (unsigned at = threadIdx.x * sizeof(uint4); p.bias.tile_bytes == 0 && at < L::kBiasSlots * L::kBiasTileBytes;
        at += L::kThreads * sizeof(uint4)) {
     store_shared(shared.base + L::kBiasAt + at, {});
   }
@@ -228,11 +263,14 @@ __global__ __launch_bounds__(Sweep::L::kThreads, 1) void sweep_kernel(const __gr
   const int group = __shfl_sync(kFullWarp, static_cast<int>(threadIdx.x / kGroupThreads), 0);
   if (group == L::kGroups) {
     shrink_registers_to<L::kGroups == 2 ? 40 : 32>();
-    produce(shared);
+    produce<kPasses>(shared);
   } else {
     grow_registers_to<L::kGroups == 2 ? 232 : 160>();
-    Sweep sweep{p};
-    Consumer<typename Sweep::T, L>(shared, group).run(sweep);
+    Consumer<typename Sweep::T, L> consumer(shared, group);
+    consumer.template run<Sweep>();
+    if constexpr (kPasses == 2) {
+      if (consumer.next_pass()) consumer.template run<typename Sweep::Retry>();
+    }
   }
 }
 

@@ -9,7 +9,7 @@ namespace sidelong::pair::sm90 {
 using namespace cuda;          // NOLINT(google-build-using-namespace)
 using namespace cuda::hopper;  // NOLINT(google-build-using-namespace)
 
-// Where an item's owned tokens start.
+// Where a group's owned tokens start.
 struct alignas(16) Place {
   int batch;
   int head;
@@ -21,14 +21,26 @@ struct alignas(16) Place {
 
 struct alignas(16) Work {
   int groups;  // that have a tile
-  int tiles;   // to stream; 0 after the block's last item
+  int tiles;   // to stream; 0 in the item that ends a pass
   int masked;  // forward: how many of the last ones may have a mask that is not zero
+  int split;   // if not 0, the groups from this one on have the next set, and the second stage of each pair
   int first;
   int step;  // 1 or -1
-  int bias;  // the position of the first tile in a PackedBias
+  int bias;  // the position of the first group's first tile in a PackedBias
 };
 
 inline constexpr int kLoaders = 3;
+
+template <class Record>
+SIDELONG_DEVICE Record& record_at(SharedAddress at) {
+  return *static_cast<Record*>(__cvta_shared_to_generic(at));
+}
+
+// The position of a group's tile in a PackedBias.
+SIDELONG_DEVICE int bias_position(const SweepParameters& p, const Place& at, int streamed_tile) {
+  const auto plane = static_cast<int>(p.problem.bias_plane(at.batch, at.head));
+  return p.problem.pair_bias ? (plane * p.streamed_tiles + streamed_tile) * p.owned_tiles + at.tile : 0;
+}
 
 // Two rings are unusual. A stage is full only when its tile of the bias has come too, so the bias has no use for its
 // "full" barriers. And a result slot is "full" when consumers may write to it, and "empty" when they have; forward, it
@@ -36,11 +48,12 @@ inline constexpr int kLoaders = 3;
 template <class L>
 struct SharedMemory {
   using Items = Ring<4>;
-  static constexpr int kRingBytes = 8 * Items::kPartBytes;
+  static constexpr int kRingBytes = 6 * Items::kPartBytes;
   static constexpr int kItemsAt = 5 * kRingBytes;
-  static constexpr int kItemBytes = sizeof(Place) + sizeof(Work);
+  static constexpr int kItemBytes = sizeof(Work) + L::kGroups * sizeof(Place);
   static constexpr int kConstantTermsAt = kItemsAt + 4 * kItemBytes;  // eight tokens, all the same
-  static_assert(L::kOwnedSlots * L::kRows <= 8 && kConstantTermsAt + 8 * sizeof(Terms) <= L::kOwnedAt);
+  static_assert(std::max(L::kOwnedSlots* L::kRows, L::kBiasSlots) <= 6 &&
+                kConstantTermsAt + 8 * sizeof(Terms) <= L::kOwnedAt);
 
   const SweepParameters& p;
   SharedAddress base;
@@ -50,17 +63,14 @@ struct SharedMemory {
   Ring<L::kBiasSlots> bias{base + 3 * kRingBytes};
   Ring<L::kResultSlots> results{base + 4 * kRingBytes};
 
-  SIDELONG_DEVICE SharedAddress place_at(const Items& at) const { return base + kItemsAt + at.slot * kItemBytes; }
-  SIDELONG_DEVICE SharedAddress work_at(const Items& at) const { return place_at(at) + sizeof(Place); }
+  SIDELONG_DEVICE Work& work(const Items& at) const { return record_at<Work>(base + kItemsAt + at.slot * kItemBytes); }
+  SIDELONG_DEVICE Place& place(const Items& at, int group) const {
+    return reinterpret_cast<Place*>(&work(at) + 1)[group];
+  }
   SIDELONG_DEVICE int owned_offset() const { return L::kOwnedAt + owned.slot * L::kOwnedBytes; }
   SIDELONG_DEVICE int stage_offset() const { return L::kStagesAt + stages.slot * L::kStageBytes; }
-  SIDELONG_DEVICE int bias_offset() const { return L::kBiasAt + bias.slot * L::kBiasBytes; }
+  SIDELONG_DEVICE int bias_offset() const { return L::kBiasAt + bias.slot * L::kBiasTileBytes; }
   SIDELONG_DEVICE int result_offset() const { return L::kResultsAt + results.slot * L::kResultBytes; }
 };
-
-template <class Record>
-SIDELONG_DEVICE Record& record_at(SharedAddress at) {
-  return *static_cast<Record*>(__cvta_shared_to_generic(at));
-}
 
 }  // namespace sidelong::pair::sm90

@@ -1,0 +1,364 @@
+// The forward pass for a bias that serves one row. Memory and its latency bound it, so it is one launch, and the
+// operands go straight from memory into registers. A block owns 32 queries, and its warps take 32 keys each in turn.
+//
+// A product's columns, and the axis that it sums over, may be in any order. They are ordered so that a lane has a slot
+// of eight adjacent keys of the scores, and one of eight adjacent channels of everything else.
+#include "pair_attention/sm80/one_row.h"
+
+#include <climits>
+
+#include "cuda/runtime.cuh"
+#include "cuda/slots.cuh"
+#include "pair_attention/sm80/softmax.cuh"
+
+namespace sidelong::pair::sm80 {
+namespace {
+
+using cuda::kFullWarp, cuda::kSlot, cuda::Slot;
+
+constexpr int kDim = 32;
+constexpr int kMostWarps = 4;
+constexpr int kQueries = kWarpSize;
+constexpr int kQuads = kWarpSize / kQuad;
+constexpr int kLaneQueries = kQueries / kQuads;  // a lane's query i is quad() + i * kQuads
+constexpr int kMasksInFlight = 8;
+
+SIDELONG_DEVICE int quad() { return lane() / kQuad; }
+SIDELONG_DEVICE int slot_start() { return lane() % kQuad * kSlot; }
+
+// Where a lane's scores, or sums, have element c of a slot.
+SIDELONG_DEVICE constexpr int position(int side, int c) { return c / 2 * 4 + side * 2 + c % 2; }
+
+struct Scales {
+  float inverse;
+  float log2e;  // times the scale
+};
+
+struct Place {
+  int batch, head, query;
+};
+
+// One head of a tensor, as [lines][columns], whose lines are less than 2^32 elements apart. Past its ends it repeats
+// its last line and its last slot, which is cheaper than zeros.
+template <class T>
+class Matrix {
+ public:
+  SIDELONG_DEVICE Matrix(const Strided& tensor, const Place& at, int column = 0)
+      : tensor_(tensor),
+        data_(cuda::computed_once(
+            tensor.at<T>(tensor.shape[0] > 1 ? at.batch : 0, 0, tensor.shape[2] > 1 ? at.head : 0) + inside(column))) {}
+
+  SIDELONG_DEVICE const T* operator[](int line) const {
+    const unsigned last = min(line, static_cast<int>(tensor_.shape[3]) - 1);
+    return data_ + std::uint64_t{last} * static_cast<unsigned>(tensor_.stride[3]);
+  }
+  SIDELONG_DEVICE unsigned inside(int column) const { return min(column, static_cast<int>(tensor_.shape[4]) - kSlot); }
+
+ private:
+  const Strided& tensor_;
+  const T* data_;
+};
+
+template <class T>
+SIDELONG_DEVICE Slot<T> read(const T* at) {
+  Slot<T> slot;
+  cuda::load_words<sizeof(T), cuda::Access::kAligned>(slot.words, at, 1, kSlot);
+  return slot;
+}
+
+// Also brings the 128 bytes around it into L2.
+template <class T>
+SIDELONG_DEVICE Slot<T> read_ahead(const T* at) {
+  Slot<T> slot;
+#pragma unroll
+  for (int i = 0; i < sizeof(slot) / kChunk; ++i) {
+    std::uint32_t* words = slot.words + 4 * i;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(reinterpret_cast<const uint4*>(at) + i));
+  }
+  return slot;
+}
+
+template <class T>
+SIDELONG_DEVICE float lowest_of(const Slot<T> (&slots)[kLaneQueries]) {
+  using Word = std::conditional_t<sizeof(T) == 4, float,
+                                  std::conditional_t<std::is_same_v<T, cuda::Half>, __half2, __nv_bfloat162>>;
+  Word lowest{};
+#pragma unroll
+  for (const Slot<T>& slot : slots) {
+#pragma unroll
+    for (const std::uint32_t& word : slot.words) {
+      if constexpr (sizeof(T) == 4) {
+        lowest = fminf(lowest, __uint_as_float(word));
+      } else {
+        lowest = __hmin2(lowest, reinterpret_cast<const Word&>(word));
+      }
+    }
+  }
+  if constexpr (sizeof(T) == 4) {
+    return lowest;
+  } else {
+    return static_cast<float>(__hmin(lowest.x, lowest.y));
+  }
+}
+
+struct alignas(16) WarpMemory {
+  float masks[kMasksInFlight][kStepTokens];  // of its next steps, over the scale
+  // What it has found for the block's queries over its keys. Padded against bank conflicts.
+  float out[kQueries][kDim + 4];
+  float shift[kQueries];
+  float sum[kQueries];
+  float offsets[kQueries];  // of the bias and the mask, if it has any key
+};
+
+// A warp's part of the keys.
+template <class C, class Bias>
+class KeysOfWarp {
+  using T = typename C::T;
+
+ public:
+  SIDELONG_DEVICE KeysOfWarp(const Problem& p, const Scales& scales, const Place& at, WarpMemory& memory)
+      : p_(p),
+        scales_(scales),
+        at_(at),
+        memory_(memory),
+        bias_(p.pair_bias, at),
+        k_(p.k, at, slot_start()),
+        v_(p.v, at, slot_start()) {}
+
+  // The steps begin at `first`, `first + stride` and so on.
+  SIDELONG_DEVICE void run(int first, int stride) {
+    Slot<T> k[kQuad], v[kQuad];
+    read_bias(first);
+    read_tokens(k, v, first);
+    const Matrix<T> q(p_.q, at_, slot_start());
+#pragma unroll
+    for (int i = 0; i < kLaneQueries; ++i) q_[i] = slot_start() < p_.dim ? read(q[query(i)]) : Slot<T>{};
+    mask_offset_ = find_mask_offset(p_, at_.batch, 0);
+    put_masks(first, stride);
+    for (unsigned step = 0; first < keys();) {
+      Scores x[2];
+      start_logits(x, read(&memory_.masks[step % kMasksInFlight][slot_start()]));
+      first += stride;
+      read_bias(first);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) add_dot(x[half], q_[2 * half], q_[2 * half + 1], k);
+      typename C::Weights weights[2];
+      weigh(weights, x, step == 0);
+      add_weighted(weights, v);
+      if (first >= keys()) break;
+      read_tokens(k, v, first);
+      if (++step % kMasksInFlight == 0) put_masks(first, stride);
+    }
+    put_results();
+  }
+
+ private:
+  SIDELONG_DEVICE int keys() const { return static_cast<int>(p_.keys); }
+  SIDELONG_DEVICE int query(int i) const { return at_.query + quad() + i * kQuads; }
+
+  SIDELONG_DEVICE void read_bias(int first) {
+    if (!p_.pair_bias || first >= keys()) return;
+#pragma unroll
+    for (int i = 0; i < kLaneQueries; ++i)
+      bias_slots_[i] = read_ahead(bias_[query(i)] + bias_.inside(first + slot_start()));
+  }
+
+  SIDELONG_DEVICE void read_tokens(Slot<T> (&k)[kQuad], Slot<T> (&v)[kQuad], int first) const {
+#pragma unroll
+    for (int j = 0; j < kQuad; ++j) {
+      const int key = first + quad() / 2 * kSlot + 2 * j + quad() % 2;  // column quad() of the product j
+      k[j] = read(k_[key]), v[j] = read(v_[key]);
+    }
+  }
+
+  SIDELONG_DEVICE void put_masks(int first, int stride) const {
+    float masks[kMasksInFlight];
+    read_masks(masks, p_, at_.batch, 0, first + lane(), stride);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kMasksInFlight; ++i) {
+      memory_.masks[i][lane()] = floor_finite(masks[i] - mask_offset_) * scales_.inverse;
+    }
+    __syncwarp();
+  }
+
+  // The bias and the mask, less their offsets and over the scale.
+  SIDELONG_DEVICE void start_logits(Scores (&x)[2], const Slot<float>& masks) {
+    const auto start = [&](int i, auto value_of) {
+#pragma unroll
+      for (int c = 0; c < kSlot; ++c) {
+        x[i / 2][position(i % 2, c)] = fmaf(value_of(bias_slots_[i][c]), scales_.inverse, masks[c]);
+      }
+    };
+    if (__builtin_expect(__all_sync(kFullWarp, lowest_of(bias_slots_) >= kMaskLikeBias), 1)) {
+#pragma unroll
+      for (int i = 0; i < kLaneQueries; ++i) start(i, [](float value) { return value; });
+      return;
+    }
+    if (!has_bias_offset_) {  // a line that has one is low all along, so every warp finds it in its first step
+      const std::int64_t line = bias_[at_.query + lane()] - static_cast<const Bias*>(p_.pair_bias.data);
+      bias_offset_ = find_own_bias_offset(p_, line, true);
+      has_bias_offset_ = true;
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneQueries; ++i) {
+      const float offset = __shfl_sync(kFullWarp, bias_offset_, quad() + i * kQuads);
+      start(i, [=](float value) { return floor_finite(value - offset); });
+    }
+  }
+
+  static SIDELONG_DEVICE void add_dot(Scores& x, const Slot<T>& upper, const Slot<T>& lower,
+                                      const Slot<T> (&k)[kQuad]) {
+#pragma unroll
+    for (int w = 0; w < 4; w += 2) {
+      const Fragment a = {upper.words[w], lower.words[w], upper.words[w + 1], lower.words[w + 1]};
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) multiply_add<T>(x + 4 * j, a, k[j].words[w], k[j].words[w + 1]);
+    }
+  }
+
+  SIDELONG_DEVICE void weigh(typename C::Weights (&weights)[2], Scores (&x)[2], bool first) {
+    if (!first) {
+      float2 added[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Scores copy;
+        memcpy(copy, x[half], sizeof(copy));
+        added[half] = softmax_[half].weigh_by_old_shift(copy, scales_.log2e);
+        weights[half] = C::round(copy);
+      }
+      const float most = fmaxf(fmaxf(added[0].x, added[0].y), fmaxf(added[1].x, added[1].y));
+      if (__all_sync(kFullWarp, most <= kWeightLimit<T>))
+        return softmax_[0].accept(added[0]), softmax_[1].accept(added[1]);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      softmax_[half].weigh_by_largest(x[half], scales_.log2e);
+      weights[half] = C::round(x[half]);
+    }
+  }
+
+  SIDELONG_DEVICE void add_weighted(const typename C::Weights (&weights)[2], const Slot<T> (&v)[kQuad]) {
+#pragma unroll
+    for (int j = 0; j < kQuad; j += 2) {
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        const std::uint32_t b0 = transpose_matrix(v[j].words[w]), b1 = transpose_matrix(v[j + 1].words[w]);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const std::uint32_t* words = weights[half].words + 2 * j;
+          multiply_add<T>(softmax_[half].out + 4 * w, {words[0], words[1], words[2], words[3]}, b0, b1);
+        }
+      }
+    }
+  }
+
+  SIDELONG_DEVICE void put_results() const {
+    memory_.offsets[lane()] = bias_offset_ + mask_offset_;
+#pragma unroll
+    for (int i = 0; i < kLaneQueries; ++i) {
+      const RunningSoftmax<C>& softmax = softmax_[i / 2];
+      const int line = quad() + i * kQuads;
+#pragma unroll
+      for (int c = 0; c < kSlot; ++c) memory_.out[line][slot_start() + c] = softmax.out[position(i % 2, c)];
+      const float sum = cuda::sum_across(softmax.sum[i % 2], kQuad);
+      if (slot_start() == 0) memory_.shift[line] = softmax.shift[i % 2], memory_.sum[line] = sum;
+    }
+  }
+
+  const Problem& p_;
+  Scales scales_;
+  Place at_;
+  WarpMemory& memory_;
+  Matrix<Bias> bias_;
+  Matrix<T> k_, v_;
+  Slot<T> q_[kLaneQueries];
+  Slot<Bias> bias_slots_[kLaneQueries] = {};
+  bool has_bias_offset_ = false;
+  float mask_offset_ = 0;
+  float bias_offset_ = 0;  // of the block's query lane()
+  RunningSoftmax<C> softmax_[2];
+};
+
+// A quad adds up the warps' parts of the block's query `line`.
+template <class T>
+SIDELONG_DEVICE void merge(const Problem& p, const Place& at, const WarpMemory* parts, int warps, int line) {
+  const int query = at.query + line;
+  if (query >= p.queries || slot_start() >= p.dim) return;
+  const auto slot_of = [&](const Strided& tensor) { return tensor.at<T>(at.batch, 0, at.head, query) + slot_start(); };
+  float shift = kNoShift;
+#pragma unroll
+  for (int w = 0; w < kMostWarps; ++w) shift = w < warps ? fmaxf(shift, parts[w].shift[line]) : shift;
+  float sum = 0;
+  cuda::Values out = {};
+#pragma unroll
+  for (int w = 0; w < kMostWarps; ++w) {
+    if (w >= warps) break;
+    const float factor = cuda::fast_exp2(parts[w].shift[line] - shift);
+    const Slot<float> part = read(&parts[w].out[line][slot_start()]);
+    sum += factor * parts[w].sum[line];
+#pragma unroll
+    for (int c = 0; c < kSlot; ++c) out[c] += factor * part[c];
+  }
+  const float inverse = sum == 0 ? 0 : cuda::fast_reciprocal(sum);
+#pragma unroll
+  for (float& each : out) each *= inverse;
+  if (p.gate) {
+    const Slot<T> gate = read(slot_of(p.gate));
+#pragma unroll
+    for (int c = 0; c < kSlot; ++c) out[c] *= cuda::sigmoid(gate[c]);
+  }
+  cuda::TypedLine<T, cuda::Access::kAligned>{slot_of(p.out), 1}.store(out, 0);
+  if (slot_start() > 0) return;
+  write_lse(p, at.batch, 0, at.head, query, kLn2 * (shift + __log2f(sum)), 0,
+            [=](const auto&...) { return parts[0].offsets[line]; });
+}
+
+template <Arithmetic A, class Bias>
+__global__ __launch_bounds__(kMostWarps* kWarpSize, 3) void one_row_kernel(const __grid_constant__ Problem p,
+                                                                           const Scales scales) {
+  using C = Products<A, kDim>;
+  extern __shared__ WarpMemory parts[];
+  const unsigned query_blocks = ceil_div(static_cast<int>(p.queries), kQueries);
+  const unsigned plane = blockIdx.x / query_blocks;
+  const auto heads = static_cast<unsigned>(p.heads);
+  const Place at{static_cast<int>(plane / heads), static_cast<int>(plane % heads),
+                 static_cast<int>(blockIdx.x % query_blocks) * kQueries};
+  const auto warps = static_cast<int>(blockDim.x / kWarpSize);
+  const int warp = __shfl_sync(kFullWarp, static_cast<int>(threadIdx.x / kWarpSize), 0);
+
+  KeysOfWarp<C, Bias>(p, scales, at, parts[warp]).run(warp * kStepTokens, warps * kStepTokens);
+  __syncthreads();
+#pragma unroll 1
+  for (int line = static_cast<int>(threadIdx.x / kQuad); line < kQueries; line += warps * kQuads) {
+    merge<typename C::T>(p, at, parts, warps, line);
+  }
+}
+
+template <Arithmetic A>
+void launch_for_bias(const Problem& p, const cuda::Queue& queue) {
+  // A warp with a single step would spend as long on its part of the merge.
+  const int warps = p.keys > kMostWarps * kStepTokens ? kMostWarps : kMostWarps / 2;
+  const cuda::Grid grid{p.batch * p.heads * ceil_div(p.queries, kQueries), warps * kWarpSize,
+                        warps * static_cast<int>(sizeof(WarpMemory))};
+  const bool wide = p.pair_bias && p.pair_bias.type == DataType::kFloat32;
+  const float scale = logit_scale(p.scale);
+  cuda::launch(wide ? one_row_kernel<A, float> : one_row_kernel<A, typename Products<A, kDim>::T>, grid, queue, p,
+               Scales{1 / scale, scale * kLog2e});
+}
+
+}  // namespace
+
+bool fits_one_row_kernel(const Problem& p) {
+  const auto is_near = [](const Strided& tensor) { return tensor.shape[3] == 1 || tensor.stride[3] <= UINT_MAX; };
+  return takes_one_row_form(p) && is_near(p.q) && is_near(p.k) && is_near(p.v) && is_near(p.pair_bias);
+}
+
+void forward_one_row(const Problem& problem, const cuda::Queue& queue) {
+  const bool half = problem.q.type == DataType::kFloat16;
+  (half ? launch_for_bias<Arithmetic::kHalf> : launch_for_bias<Arithmetic::kBFloat16>)(problem, queue);
+}
+
+}  // namespace sidelong::pair::sm80
