@@ -61,6 +61,9 @@ def peak_bytes(work: Work, device: torch.device) -> int:
 
 
 def _peak_on_gpu(work: Work) -> int:
+    # Autograd's thread may still hold the last call's gradients, and free them during this one. Its next task waits.
+    leaf = torch.ones((), device="cuda", requires_grad=True)
+    torch.autograd.backward(leaf, leaf.detach())
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     work()
