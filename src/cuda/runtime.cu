@@ -39,6 +39,7 @@ void allow_all_shared_memory(const void* kernel, int wanted, int device) {
   int most = 0;
   check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   cudaFuncAttributes attributes{};
+  // A kernel that wants it all has no arrays of its own to ask about.
   if (wanted < most) check(cudaFuncGetAttributes(&attributes, kernel));
   most -= static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));

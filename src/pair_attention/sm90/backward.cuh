@@ -88,7 +88,7 @@ struct BackwardSweep {
 
   template <bool First, class AddBias>
   SIDELONG_DEVICE void weigh(const GroupView<T, L>& view, Step& step, int r, AddBias add_bias) {
-    add_bias(p.scale_log2e);
+    add_bias();
 #pragma unroll
     for (int i = 0; i < kThreadScores; ++i) {
       step.scores[i] = fast_exp2(step.scores[i]);

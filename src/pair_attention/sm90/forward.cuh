@@ -84,7 +84,7 @@ struct ForwardSweep {
 
   template <bool First, class AddBias>
   SIDELONG_DEVICE void weigh(const GroupView<T, L>& /*view*/, Step& step, int r, AddBias add_bias) {
-    add_bias(p.scale_log2e);
+    add_bias();
     rows[r].template weigh<First>(weights, step.scores);
   }
 

@@ -8,10 +8,10 @@
 // waits for one: barriers are tested, and the bias is read, a step ahead.
 //
 // A sweep is a class with
-//   Retry                                  void, or the sweep for a second pass over items whose results are out of
-//   range struct Step                            a step's `scores`, and pin() for all that the tensor cores give it
+//   Retry                                  void, or the sweep for a second pass; see list_items
+//   struct Step                            a step's `scores`, and pin() for all that the tensor cores give it
 //   score(step, view, r, masked)           issues the products that make a step
-//   weigh<First>(view, step, r, add_bias)  makes its weights; add_bias(scale) turns scores into base-2 logits
+//   weigh<First>(view, step, r, add_bias)  makes its weights; add_bias() turns scores into base-2 logits
 //   add(r, streamed, starts)               issues the products that add up the last weights
 //   pin_sums(r)                            pins the registers of those
 //   prepare_write(r, round)                rounds 0 and 1 come apart, and well before write(view, r)
@@ -121,9 +121,9 @@ class Consumer : GroupView<T, L> {
         shared_.stages.advance(stride(left));
         if (!stage_ready) shared_.stages.wait_until_full();
       }
-      sweep.template weigh<First>(*this, step, r, [&](float scale_log2e) {
+      sweep.template weigh<First>(*this, step, r, [&] {
 #pragma unroll
-        for (int i = 0; i < kThreadScores; ++i) step.scores[i] = fmaf(step.scores[i], scale_log2e, bias[i]);
+        for (int i = 0; i < kThreadScores; ++i) step.scores[i] = fmaf(step.scores[i], sweep.p.scale_log2e, bias[i]);
         if (r == kLastRow) load_bias(bias);
       });
       if (r == kLastRow && !L::kBackward) convert_bias(bias), pin(bias);
