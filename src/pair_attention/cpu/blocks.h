@@ -122,12 +122,12 @@ class Head {
       : p_(problem),
         bias_(bias),
         dim_(padded_dim(problem)),
-        keys_(arena.take<float>(p_.keys * dim_)),
-        values_(arena.take<float>(p_.keys * dim_)),
+        key_copy_(arena.take<float>(p_.keys * dim_)),
+        value_copy_(arena.take<float>(p_.keys * dim_)),
         mask_(arena.take<float>(p_.keys)),
         positions_(arena.take<int>(p_.keys)),
         chunks_(arena.take<Chunk>(ceil_div(p_.keys, kChunk<Width>))),
-        queries_(take_block(arena)),
+        query_copy_(take_block(arena)),
         queries_across_(take_block(arena)) {}
 
   // Room for a block of tokens, as [kBlock][dim] or, "across", as [dim][kBlock].
@@ -139,8 +139,8 @@ class Head {
     head_ = place.head;
     load_mask();
     drop_hidden_keys();
-    read_visible(p_.k, keys_);
-    read_visible(p_.v, values_);
+    keys_ = find_visible(p_.k, key_copy_);
+    values_ = find_visible(p_.v, value_copy_);
   }
 
   // Has these tensors' part at `place` brought to the cache while the products run.
@@ -151,7 +151,8 @@ class Head {
 
   void load_block(std::int64_t block) {
     block_ = block;
-    read_block(p_.q, queries_);
+    queries_ = block_in_place(p_.q);
+    if (queries_ == nullptr) read_block(p_.q, query_copy_), queries_ = query_copy_;
     transpose(queries_, queries_across_, kBlock, dim_);
   }
 
@@ -173,6 +174,10 @@ class Head {
   }
   float* of_query(const Strided& tensor, int query) const {
     return tensor.at<float>(batch_, row_, head_, block_ * kBlock + query);
+  }
+  // The block where it lies, or null unless that is as [kBlock][dim] in float32.
+  float* block_in_place(const Strided& tensor) const {
+    return query_count() == kBlock && is_dense(tensor) ? of_query(tensor, 0) : nullptr;
   }
   void read_block(const Strided& tensor, float* to) const {
     if (query_count() < kBlock || p_.dim < dim_) std::fill_n(to, kBlock * dim_, 0.0F);
@@ -257,25 +262,35 @@ class Head {
     visible_ = visible;
   }
 
-  void read_visible(const Strided& tensor, float* to) const {
+  bool is_dense(const Strided& tensor) const {
+    return tensor.type == DataType::kFloat32 && p_.dim == dim_ && tensor.stride[4] == 1 && tensor.stride[3] == dim_;
+  }
+
+  // In the tensor itself, or else in a copy at `to`.
+  const float* find_visible(const Strided& tensor, float* to) const {
+    if (visible_ == p_.keys && is_dense(tensor)) return tensor.at<float>(batch_, row_, head_);
     Window window = all_keys(tensor);
     window.rows = visible_;
     for_each_element(
         window,
         [to, dim = dim_](auto element, std::int64_t key, std::int64_t c) { to[key * dim + c] = cpu::widen(element); },
         [positions = positions_](std::int64_t key) { return positions[key]; });
+    return to;
   }
 
   const Problem& p_;
   const PackedBias<Width>& bias_;
   int dim_;
-  float* keys_;
-  float* values_;
+  float* key_copy_;
+  float* value_copy_;
   float* mask_;
   int* positions_;
   Chunk* chunks_;
-  float* queries_;
+  float* query_copy_;
   float* queries_across_;
+  const float* keys_ = nullptr;
+  const float* values_ = nullptr;
+  const float* queries_ = nullptr;
   std::int64_t batch_ = 0;
   std::int64_t row_ = 0;
   std::int64_t head_ = 0;

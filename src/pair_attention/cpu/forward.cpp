@@ -78,21 +78,23 @@ class alignas(64) Worker {
         store(at, load(at) * inverse);
       }
     }
-    transpose(out_across_, out_, dim, kBlock);
-    if (p_.empty_is_mean) give_mean_to_empty_queries();
+    float* const in_place = head_.block_in_place(p_.out);
+    float* const out = in_place != nullptr ? in_place : out_;
+    transpose(out_across_, out, dim, kBlock);
+    if (p_.empty_is_mean) give_mean_to_empty_queries(out);
     if (p_.gate) {
       head_.read_block(p_.gate, gate_);
-      for (int i = 0; i < kBlock * dim; i += kLanes) store(out_ + i, load(out_ + i) * sigmoid(load(gate_ + i)));
+      for (int i = 0; i < kBlock * dim; i += kLanes) store(out + i, load(out + i) * sigmoid(load(gate_ + i)));
     }
-    write(head_.block_of(p_.out), out_, dim);
+    if (in_place == nullptr) write(head_.block_of(p_.out), out, dim);
   }
 
-  void give_mean_to_empty_queries() {
+  void give_mean_to_empty_queries(float* block) {
     const int dim = head_.dim();
     const float* mean = nullptr;
     for (int query = 0; query < head_.query_count(); ++query) {
       if (sum_[query / kLanes][query % kLanes] != 0) continue;
-      float* out = out_ + query * dim;
+      float* out = block + query * dim;
       if (mean != nullptr) {
         std::copy_n(mean, dim, out);
         continue;
