@@ -88,6 +88,18 @@ def test_layouts_give_the_same_bits(half, keys):
     assert_same_bits(*(differentiate(sidelong.pair_attention, each, grads) for each in (inputs, relaid)))
 
 
+def test_backward_sweeps_give_the_same_bits_in_one_launch_as_in_two(half):
+    """Only a batch that leaves the GPU room has them share a launch."""
+    inputs = one_row(half, batch=(150,), mask="float")
+    grads = random_grads(inputs)
+    whole = check(inputs, grads)
+
+    def last(tensors):
+        return {name: x[-2:] if isinstance(x, torch.Tensor) else x for name, x in tensors.items()}
+
+    assert_same_bits(differentiate(sidelong.pair_attention, last(inputs), last(grads)), last(whole))
+
+
 @pytest.mark.large
 def test_keys_too_far_apart_for_32_bits(half):
     inputs = one_row(half, batch=(1,), heads=1, keys=2)

@@ -79,7 +79,7 @@ class BiasGradient {
 };
 
 template <class C>
-__global__ __launch_bounds__(C::kThreads, C::kBlocks) void queries_sweep(const __grid_constant__ Parameters p) {
+SIDELONG_DEVICE void sweep_queries(const Parameters& p) {
   for (unsigned sharer = Item<C>::slab(p); sharer < p.schedule.sharers; sharer += p.schedule.slabs) {
     const Item<C> item(p, sharer);
     const BiasGradient<C> bias_gradient(p, item);
@@ -117,7 +117,7 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void queries_sweep(const _
 }
 
 template <class C>
-__global__ __launch_bounds__(C::kThreads, C::kBlocks) void keys_sweep(const __grid_constant__ Parameters p) {
+SIDELONG_DEVICE void sweep_keys(const Parameters& p) {
   const Problem& problem = p.problem;
   const Item<C> item(p, Item<C>::slab(p));
   typename C::Owned k[C::kRows], v[C::kRows];
@@ -161,6 +161,15 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void keys_sweep(const __gr
     p.mask_sums[((item.batch * problem.rows + item.row + r) * problem.heads + item.head) * problem.keys + key] =
         side == 0 ? upper : lower;
   });
+}
+
+template <class C>
+__global__ __launch_bounds__(C::kThreads, C::kBlocks) void backward_sweep(const __grid_constant__ Parameters p) {
+  if constexpr (C::kOwnsKeys) {
+    sweep_keys<C>(p);
+  } else {
+    sweep_queries<C>(p);
+  }
 }
 
 }  // namespace sidelong::pair::sm80

@@ -34,7 +34,10 @@ struct Limits {
 
 // A bias that serves one row comes from memory for every score. The forward pass then has a kernel of its own, and the
 // backward sweeps have small blocks with more stages in flight. Only the layers that models have get these.
-constexpr bool has_one_row_form(Arithmetic arithmetic, int dim) { return element_bytes(arithmetic) == 2 && dim == 32; }
+inline constexpr int kOneRowDim = 32;
+constexpr bool has_one_row_form(Arithmetic arithmetic, int dim) {
+  return element_bytes(arithmetic) == 2 && dim == kOneRowDim;
+}
 
 constexpr Limits limits_of(Sweep sweep, Arithmetic arithmetic, int dim, bool one_row) {
   if (one_row && sweep == Sweep::kKeys) return {1, 4, 4, true, 3};

@@ -7,13 +7,12 @@ namespace sidelong::pair::sm80 {
 
 template <Arithmetic A, int Dim>
 void launch_sweep(Sweep sweep, const Parameters& parameters, const cuda::Queue& queue) {
-  const Schedule& s = parameters.schedule;
-  const cuda::Grid grid{std::int64_t{s.token_blocks} * s.slabs * s.planes, parameters.block.warps * kWarpSize,
+  const cuda::Grid grid{parameters.schedule.blocks(), parameters.block.warps * kWarpSize,
                         parameters.block.shared_bytes()};
   const auto launch = [&]<bool OneRow>() {
     cuda::launch(sweep == Sweep::kForward   ? forward_sweep<Config<Sweep::kForward, A, Dim, false>>
-                 : sweep == Sweep::kQueries ? queries_sweep<Config<Sweep::kQueries, A, Dim, OneRow>>
-                                            : keys_sweep<Config<Sweep::kKeys, A, Dim, OneRow>>,
+                 : sweep == Sweep::kQueries ? backward_sweep<Config<Sweep::kQueries, A, Dim, OneRow>>
+                                            : backward_sweep<Config<Sweep::kKeys, A, Dim, OneRow>>,
                  grid, queue, parameters);
   };
   if (parameters.block.one_row) return launch.template operator()<has_one_row_form(A, Dim)>();

@@ -16,7 +16,7 @@ namespace {
 
 using cuda::kFullWarp, cuda::kSlot, cuda::Slot;
 
-constexpr int kDim = 32;
+constexpr int kDim = kOneRowDim;
 constexpr int kMostWarps = 4;
 constexpr int kQueries = kWarpSize;
 constexpr int kQuads = kWarpSize / kQuad;

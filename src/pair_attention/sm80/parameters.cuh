@@ -35,6 +35,8 @@ struct Schedule {
   unsigned plane_heads;
   unsigned shared_heads;
   int steps;
+
+  SIDELONG_HOST_DEVICE std::int64_t blocks() const { return std::int64_t{token_blocks} * slabs * planes; }
 };
 
 // How the threads of a block copy one tensor's tile for each step, some lines in each pass.

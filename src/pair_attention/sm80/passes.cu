@@ -6,7 +6,7 @@
 #include "cuda/staging.cuh"
 #include "pair_attention/cuda/empty_rows.cuh"
 #include "pair_attention/sm80/one_row.h"
-#include "pair_attention/sm80/parameters.cuh"
+#include "pair_attention/sm80/small_backward.cuh"
 
 namespace sidelong::pair::sm80 {
 namespace {
@@ -50,6 +50,17 @@ void run_sweep(Sweep sweep, const Parameters& parameters, const Queue& queue) {
                                        launch_sweep<Arithmetic::kTf32, Dim>, launch_sweep<Arithmetic::kSplit, Dim>};
     kLaunchers[static_cast<int>(arithmetic_of(parameters.problem))](sweep, parameters, queue);
   });
+}
+
+void run_backward_sweeps(const Parameters& queries, const Queue& queue) {
+  const Gradients& g = queries.gradients;
+  const bool for_queries = g.q || g.pair_bias;
+  const bool for_keys = g.k || g.v || g.key_mask;
+  Parameters keys = queries;
+  plan(Sweep::kKeys, keys);
+  if (for_queries && for_keys && fit_one_launch(queries, keys, queue)) return sweep_in_one_launch(queries, keys, queue);
+  if (for_queries) run_sweep(Sweep::kQueries, queries, queue);
+  if (for_keys) run_sweep(Sweep::kKeys, keys, queue);
 }
 
 // A bias that is broadcast over queries or keys is written out by its staging.
@@ -170,15 +181,11 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
             QueryTermsJob<T, QueryTerms, Encoder>{given, parameters.query_terms, gated, parameters.encoder});
   });
   if (parameters.bias_sums != nullptr) cuda::zero(parameters.bias_sums, copies * bias_tiles * kStepScores, queue);
-  if (g.q || g.pair_bias) run_sweep(Sweep::kQueries, parameters, queue);
+  run_backward_sweeps(parameters, queue);
   if (parameters.bias_sums != nullptr)
     cuda::launch(sum_bias_kernel, {bias_tiles, kStepScores}, queue, parameters, copies);
-  if (g.k || g.v || g.key_mask) {
-    plan(Sweep::kKeys, parameters);
-    run_sweep(Sweep::kKeys, parameters, queue);
-    if (g.key_mask) sum_mask_gradient(parameters.mask_sums, p.heads, g.key_mask, queue);
-    if (g.v && p.empty_is_mean) add_empty_queries_to_grad_v(p, g, queue);
-  }
+  if (g.key_mask) sum_mask_gradient(parameters.mask_sums, p.heads, g.key_mask, queue);
+  if (g.v && p.empty_is_mean) add_empty_queries_to_grad_v(p, g, queue);
   for (const Staged& output : outputs) output.copy_out(queue);
   grad_bias.copy_out(queue);
 }
