@@ -41,6 +41,9 @@ SIDELONG_DEVICE void store_matrices(SharedAddress line, uint4 words) {
 // Makes this thread's ordinary writes to shared memory visible to the copy engine and the tensor cores.
 SIDELONG_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for global memory, on every multiprocessor.
+SIDELONG_DEVICE void publish_global() { asm volatile("fence.acq_rel.gpu; fence.proxy.async.global;" ::: "memory"); }
+
 struct Barrier {
   SharedAddress at;
 

@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <cute/arch/copy_sm90_desc.hpp>
+
 #include "cuda/hopper/ring.cuh"
 
 namespace sidelong::cuda::hopper {
@@ -17,12 +19,18 @@ struct Box {
 
 CUtensorMap make_tensor_map(const Strided& tensor, const Box& box);
 
+// What is copied under `once` is the first to leave L2.
+SIDELONG_DEVICE std::uint64_t cache_policy(bool once) {
+  using cute::TMA::CacheHintSm90;
+  return static_cast<std::uint64_t>(once ? CacheHintSm90::EVICT_FIRST : CacheHintSm90::EVICT_NORMAL);
+}
+
 SIDELONG_DEVICE void load_box(SharedAddress to, const CUtensorMap& map, int batch, int row, int head, int token,
-                              Barrier done) {
+                              Barrier done, bool once = false) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {0, %2, %3, %4, %5}], [%6];" ::"r"(to),
-      "l"(&map), "r"(token), "r"(head), "r"(row), "r"(batch), "r"(done.at)
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(token), "r"(head), "r"(row), "r"(batch), "r"(done.at), "l"(cache_policy(once))
       : "memory");
 }
 
@@ -35,10 +43,13 @@ SIDELONG_DEVICE void prefetch_box(const CUtensorMap& map, int batch, int row, in
 }
 
 // What lies past the tensor's ends is not written.
-SIDELONG_DEVICE void store_box(SharedAddress from, const CUtensorMap& map, int batch, int row, int head, int token) {
-  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {0, %1, %2, %3, %4}], [%5];" ::"l"(&map),
-               "r"(token), "r"(head), "r"(row), "r"(batch), "r"(from)
-               : "memory");
+SIDELONG_DEVICE void store_box(SharedAddress from, const CUtensorMap& map, int batch, int row, int head, int token,
+                               bool once) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {0, %1, %2, %3, %4}], [%5], %6;" ::"l"(&map),
+      "r"(token), "r"(head), "r"(row), "r"(batch), "r"(from), "l"(cache_policy(once))
+      : "memory");
 }
 
 // Waits until this thread's stores have read their shared memory.

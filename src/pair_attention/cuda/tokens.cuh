@@ -92,6 +92,21 @@ struct KeyTermsJob {
   }
 };
 
+// A query that is not `inside` the problem sees no key.
+SIDELONG_DEVICE float2 read_stats(const Strided& stats, const float* at, bool inside) {
+  if (!inside) return {-kInfinity, 0};
+  return {at[0], stats.shape[4] > 1 ? at[stats.stride[4]] : 0};
+}
+
+// `dot` is dO . O, and `index` is the query's place in the gradient of the log-sum-exp.
+template <class Encoder, class... Index>
+SIDELONG_DEVICE auto encode_query(const Encoder& encoder, float2 stats, float dot, const Strided& grad_lse,
+                                  Index... index) {
+  const bool sees = stats.x != -kInfinity;
+  if (grad_lse && sees) dot -= *grad_lse.at<float>(index...);
+  return encoder.query(sees ? stats : float2{}, sees ? dot : 0);
+}
+
 // With a gate, also writes g.out times sigmoid(gate) to `gated`, and the gate's gradient if it is wanted. A block takes
 // a tile of one head in a few rows, so that enough loads are in flight, and a quad takes a query.
 template <class T, class Terms, class Encoder>
@@ -119,11 +134,7 @@ struct QueryTermsJob {
     const unsigned query = tile * kTileTokens + threadIdx.x / kQuad;
     const int rows = query < p.queries ? static_cast<int>(p.rows - row) : 0;
     const int own = static_cast<int>(threadIdx.x % kQuad);  // the row whose terms this lane writes
-    float2 stats{-kInfinity, 0};
-    if (own < min(rows, kRows)) {
-      const float* at = p.stats.at<float>(batch, row + own, head, query);
-      stats = {at[0], p.stats.shape[4] > 1 ? at[p.stats.stride[4]] : 0};
-    }
+    const float2 stats = read_stats(p.stats, p.stats.at<float>(batch, row + own, head, query), own < min(rows, kRows));
 
     const auto line = [&](const Strided& tensor, int r) {
       return Line{tensor.at<T>(batch, row, head, query) + r * tensor.stride[1], 1};
@@ -148,10 +159,9 @@ struct QueryTermsJob {
       const float sum = cuda::sum_across(deltas[r], kQuad);
       if (r == own) delta = sum;
     }
-    if (own < min(rows, kRows) && g.lse) delta -= *g.lse.at<float>(batch, row + own, head, query);
     if (own < kRows && row + own < terms.rows) {
       terms.tile(batch, head, tile, row + own)[threadIdx.x / kQuad] =
-          stats.x == -kInfinity ? encoder.query({0, 0}, 0) : encoder.query(stats, delta);
+          encode_query(encoder, stats, delta, g.lse, batch, row + own, head, query);
     }
 #pragma unroll 1
     for (int r = 0; p.gate && r < min(rows, kRows); ++r) {

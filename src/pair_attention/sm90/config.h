@@ -12,8 +12,8 @@ struct BlockShape {
   int rows;    // rows that each of them works on; these share the bias tile
 };
 
-// More of either saves traffic from L2. Registers bound both: a thread has 160 with three groups and 232
-// with two, and every row costs it dim / 2 for each accumulator. A spill nearly doubles the time.
+// More of either saves traffic from L2. Registers bound both: a thread has 160 with three groups and at most 232
+// with two, and every row costs it dim / 2 for each accumulator. A spill in the loop nearly doubles the time.
 constexpr BlockShape block_shape(Sweep sweep, int dim) {
   if (sweep == Sweep::kForward) return {3, dim <= 32 ? 3 : 1};
   if (sweep == Sweep::kQueries) return {2, dim <= 32 ? 4 : 2};

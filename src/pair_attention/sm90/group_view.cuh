@@ -96,11 +96,9 @@ class GroupView {
  private:
   // The line of a swizzled tile that this lane names to load_matrices and store_matrices.
   SIDELONG_DEVICE SharedAddress result_line(int channel) const {
-    constexpr unsigned kTokenBytes = 2 * L::kDim;
     const unsigned thread = group_thread();
-    const unsigned line = (thread / kWarpSize * 16 + thread % 16) * kTokenBytes;
-    const unsigned chunk = (thread / 16 % 2 + channel / 8) ^ (line / 128 % (kTokenBytes / 16));
-    return shared_.base + shared_.result_offset() + group_ * L::kTileBytes + line + chunk * 16;
+    return shared_.base + shared_.result_offset() + group_ * L::kTileBytes +
+           swizzled<L::kDim>(thread / kWarpSize * 16 + thread % 16, thread / 16 % 2 * 8 + channel);
   }
 
   SharedAddress thread_bias_ = shared_.base + group_thread() * sizeof(uint4);

@@ -1,7 +1,9 @@
-// The warp that lists a block's items, and follows two items behind to store their results.
+// The warp that lists a block's items, and follows two items behind to store their results. It may also write the terms
+// of their queries.
 #pragma once
 
 #include "cuda/overlap.cuh"
+#include "pair_attention/sm90/query_terms.cuh"
 #include "pair_attention/sm90/results.cuh"
 
 namespace sidelong::pair::sm90 {
@@ -50,9 +52,9 @@ SIDELONG_DEVICE Place find_place(const SweepParameters& p, unsigned index, Work&
   return place;
 }
 
-// The tiles to stream. Only the first lane's work.bias counts. Returns whether a row has few keys.
+// What an item's rows see between them.
 template <class L>
-SIDELONG_DEVICE bool find_work(const SweepParameters& p, unsigned index, const Place& place, Work& work) {
+SIDELONG_DEVICE TileRange find_range(const SweepParameters& p, const Place& place) {
   TileRange seen{INT_MAX, 0, INT_MAX, 0};
 #pragma unroll
   for (int r = 0; r < L::kRows; ++r) {
@@ -61,7 +63,13 @@ SIDELONG_DEVICE bool find_work(const SweepParameters& p, unsigned index, const P
             place.row + r < p.problem.rows ? min(seen.first_masked, range.first_masked) : seen.first_masked,
             seen.few | range.few};
   }
-  seen = seen.over_warp();
+  return seen.over_warp();
+}
+
+// The tiles to stream. Only the first lane's work.bias counts. Returns whether a row has few keys.
+template <class L>
+SIDELONG_DEVICE bool find_work(const SweepParameters& p, unsigned index, const Place& place, Work& work) {
+  const TileRange seen = find_range<L>(p, place);
   // A block that has a strip of the bias's gradient to itself goes to and fro, as L2 keeps only the end of it.
   work.step = p.slabs > 0 && index / gridDim.x % 2 == 1 ? -1 : 1;
   // An item with nothing to see still takes one tile, which gives its zeros.
@@ -81,14 +89,13 @@ SIDELONG_DEVICE bool find_work(const SweepParameters& p, unsigned index, const P
 // A pass ends with an empty item. The first of two has no shift, and ends early when an item is out of range. The
 // second starts from that item, so a block wastes three at most. It also takes over at a row with few keys, where it
 // pays that a shift makes the largest weight exactly 1. A slot is free once its item has been stored.
-template <int Passes, class L>
+template <class T, int Passes, class L>
 SIDELONG_DEVICE void list_items(SharedMemory<L> shared) {
   constexpr unsigned kLead = 2;
   const SweepParameters& p = shared.p;
   const unsigned count = ceil_div(p.schedule.items - blockIdx.x, gridDim.x);
   ResultStore<L> store(shared);
-  if (!p.second_sweep) wait_for_last_kernel();
-  let_next_kernel_start();
+  TermsWriter<T, L> terms(shared);
   unsigned first = 0;
 #pragma unroll 1
   for (int pass = 0; pass < Passes; ++pass) {
@@ -102,6 +109,12 @@ SIDELONG_DEVICE void list_items(SharedMemory<L> shared) {
         if (i < end) {
           const unsigned index = blockIdx.x + i * gridDim.x;
           place = find_place<L>(p, index, work);
+          if constexpr (L::kSweep == Sweep::kQueries) {
+            // The first item's terms do not wait for the jobs, which find the ranges.
+            if (p.writes_terms) terms.write(place, work.groups, i > 0 && find_range<L>(p, place).end == 0);
+          }
+          if (i == 0 && !p.second_sweep) wait_for_last_kernel();
+          if (i == (writes_terms<L>(p) ? count - 1 : 0)) let_next_kernel_start();  // once the terms are written
           const bool few_keys = find_work<L>(p, index, place, work);
           if (few_keys && unshifted) work = {}, end = i, failed = i;
         }

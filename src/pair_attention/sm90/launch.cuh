@@ -68,6 +68,7 @@ void launch_kernel(const SweepArguments& arguments, const Queue& queue) {
     if (p.wanted[t]) p.results[t] = make_tensor_map(*results[t], tile);
   }
   if (!L::kBackward && problem.gate) p.results[1] = make_tensor_map(problem.gate, tile);
+  if (p.writes_terms) p.results[1] = make_tensor_map(problem.out, tile);
   p.owned_tiles = tiles_of(owned[0]->shape[3]);
   p.streamed_tiles = tiles_of(streamed[0]->shape[3]);
   p.slab_tiles = problem.bias_planes() * p.owned_tiles * p.streamed_tiles;

@@ -52,6 +52,9 @@ struct Layout {
   static constexpr int kGroups = block_shape(S, Dim).groups;
   static constexpr int kRows = block_shape(S, Dim).rows;
   static constexpr int kThreads = (kGroups + 1) * cuda::kGroupThreads;
+  // The warp that writes the queries' terms falls behind if it spills.
+  static constexpr int kProducerRegisters = kGroups == 3 ? 32 : S == Sweep::kQueries ? 56 : 40;
+  static constexpr int kConsumerRegisters = kGroups == 3 ? 160 : S == Sweep::kQueries ? 224 : 232;
   static constexpr bool kBackward = S != Sweep::kForward;
   static constexpr int kResults = S == Sweep::kKeys ? 2 : 1;
 
@@ -76,7 +79,10 @@ struct Layout {
                                3 * kStageBytes - kGroups * kBiasTileBytes;
   // An item with tiles of two sets takes two stages at a time, and the next two need a few steps to come.
   static constexpr bool kStraddles = !kBackward && kRows >= 3 && kRoom >= kStageBytes + kBiasTileBytes;
-  static constexpr int kBiasSlots = kGroups + std::min(kGroups, (kRoom - kStraddles * kStageBytes) / kBiasTileBytes);
+  // With four rows, a tile of the bias has time to come, and a row's results would wait for the last row's to leave.
+  static constexpr int kRoomForBias =
+      kRoom - kStraddles * kStageBytes - (kBackward && kRows == 4 && kRoom >= kResultBytes) * kResultBytes;
+  static constexpr int kBiasSlots = kGroups + std::min(kGroups, kRoomForBias / kBiasTileBytes);
   static constexpr int kRoomAfterBias = kRoom - (kBiasSlots - kGroups) * kBiasTileBytes;
   static constexpr int kOwnedSlots = kRows < 3 && kRoomAfterBias >= kOwnedBytes ? 2 : 1;
   static constexpr int kRoomAfterOwned = kRoomAfterBias - (kOwnedSlots - 1) * kOwnedBytes;
@@ -97,6 +103,7 @@ struct Layout {
 struct SweepArguments {
   Problem problem;
   Gradients gradients;
+  Encoder encoder;
   TermsArray queries;  // backward only
   TermsArray keys;
   TileRange* ranges;
@@ -106,14 +113,15 @@ struct SweepArguments {
   float* bias_sums;   // queries: [slabs] of PackedBias's layout in float32, zeroed; may be null
   int slabs;          // queries: if not 0, one block alone adds to each tile of each slab
   float* mask_sums;   // keys: [batch][rows][heads][keys], zeroed; may be null
-  bool second_sweep;  // it follows another, and needs nothing from it
+  bool writes_terms;  // queries: no job has filled `queries`
+  bool second_sweep;  // it starts once the first has written any terms, and waits for nothing else
   int most_blocks;    // unless there are slabs
 };
 
 struct SweepParameters : SweepArguments {
   CUtensorMap owned[2];
   CUtensorMap streamed[2];
-  CUtensorMap results[2];  // forward, the second is the gate
+  CUtensorMap results[2];  // forward, the second is the gate; owning queries, it is the output
   bool wanted[2];
   Schedule schedule;
   int owned_tiles;

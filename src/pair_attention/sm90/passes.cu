@@ -12,6 +12,9 @@ namespace {
 
 using cuda::Queue, cuda::stage, cuda::Staged;
 
+// An item of the sweep over the queries must stream this many tiles to last while the next one's terms are written.
+constexpr int kTilesToWriteTerms = 8;
+
 std::int64_t bias_tiles(const Problem& p) { return p.bias_planes() * tiles_of(p.queries) * tiles_of(p.keys); }
 
 BlockShape shape_of(Sweep sweep, const Problem& p) { return block_shape(sweep, padded_dim(p.dim)); }
@@ -58,7 +61,8 @@ KeyTermsJob<Terms, Encoder> plan_key_terms(SweepArguments& arguments, std::int64
   arguments.offsets = Offsets(p, arena);
   arguments.keys = TermsArray::take(arena, p.batch, rows, 1, p.keys);
   arguments.ranges = arena.take<TileRange>(p.batch * rows);
-  return {arguments.keys, arguments.offsets.mask, arguments.ranges, Encoder(p.scale)};
+  arguments.encoder = {1 / logit_scale(p.scale)};
+  return {arguments.keys, arguments.offsets.mask, arguments.ranges, arguments.encoder};
 }
 
 }  // namespace
@@ -109,9 +113,11 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
   const cuda::DeviceGuard guard(queue.device);
   for (const Staged& input : inputs) input.copy_in(queue);
   if (g.key_mask) cuda::zero(mask_sums, mask_sum_count, queue);
+  // With slabs, the sweep over the keys runs beside the one that would write its terms.
+  const bool in_sweep = sweep_queries && slabs == 0 && !p.gate && tiles_of(p.keys) >= kTilesToWriteTerms;
   const auto prepare = [&]<class T>() {
-    run_jobs(p, queue, key_terms, pack,
-             QueryTermsJob<T, Terms, Encoder>{g, arguments.queries, gated, Encoder(p.scale)});
+    const TermsArray terms = in_sweep ? TermsArray{} : arguments.queries;
+    run_jobs(p, queue, key_terms, pack, QueryTermsJob<T, Terms, Encoder>{g, terms, gated, arguments.encoder});
   };
   p.q.type == DataType::kFloat16 ? prepare.operator()<cuda::Half>() : prepare.operator()<cuda::BFloat16>();
   g.out = gated;
@@ -120,6 +126,7 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
     sweep.bias = pack.for_queries;
     sweep.bias_sums = g.pair_bias ? pack.sums : nullptr;
     sweep.slabs = slabs;
+    sweep.writes_terms = in_sweep;
     sweep.most_blocks = queue.multiprocessors;
     run_sweep(Sweep::kQueries, sweep, queue);
   }

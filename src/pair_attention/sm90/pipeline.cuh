@@ -56,6 +56,9 @@ class Consumer : GroupView<T, L> {
 
  private:
   static constexpr int kLastRow = L::kRows - 1;
+  // An arrival holds up the exponentials behind it, so it is best made while the group waits for its products. That is
+  // a step late for a stage, which the forward sweep cannot afford.
+  static constexpr bool kReleasesLate = L::kBackward && L::kRows > 1;
 
   // Works until an item has no tile for this group. The last one's results are then still to write.
   template <class Sweep>
@@ -105,10 +108,12 @@ class Consumer : GroupView<T, L> {
       if (First) sweep.prepare_write(r, 1);
       if (r == 0) sweep.start_tile(work_, First);
       if (First && r == 1) find_strides();
+      if (r == 0 && kReleasesLate) release_bias();
+      if (r == 1 && kReleasesLate) last_stage_.arrive(follows);
       mma_wait();
       step.pin(), sweep.pin_sums(before);
       pass_turn();
-      if (r == 0) last_stage_.arrive(follows), release_bias();
+      if (r == 0 && !kReleasesLate) last_stage_.arrive(follows), release_bias();
       shared_.owned.empty(r).arrive(left == 1);
 
       if (First)
@@ -248,6 +253,7 @@ __global__ __launch_bounds__(Sweep::L::kThreads, 1) void sweep_kernel(const __gr
     shared.stages.init(2, kReaders);
     shared.bias.init(1, kGroupThreads);
     shared.results.init(kWarpSize, kReaders);
+    if (L::kSweep == pair::Sweep::kQueries) shared.outputs.init(1, 1);
   }
   if (threadIdx.x < 8) {
     store_shared(shared.base + shared.kConstantTermsAt + threadIdx.x * sizeof(Terms),
@@ -262,10 +268,10 @@ __global__ __launch_bounds__(Sweep::L::kThreads, 1) void sweep_kernel(const __gr
 
   const int group = __shfl_sync(kFullWarp, static_cast<int>(threadIdx.x / kGroupThreads), 0);
   if (group == L::kGroups) {
-    shrink_registers_to<L::kGroups == 2 ? 40 : 32>();
-    produce<kPasses>(shared);
+    shrink_registers_to<L::kProducerRegisters>();
+    produce<typename Sweep::T, kPasses>(shared);
   } else {
-    grow_registers_to<L::kGroups == 2 ? 232 : 160>();
+    grow_registers_to<L::kConsumerRegisters>();
     Consumer<typename Sweep::T, L> consumer(shared, group);
     consumer.template run<Sweep>();
     if constexpr (kPasses == 2) {

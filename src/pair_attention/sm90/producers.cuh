@@ -44,7 +44,7 @@ SIDELONG_DEVICE void load_owned(SharedMemory<L>& shared) {
         const Place at = place(g);
         for (int t = 0; t < L::kOwnedTensors; ++t) {
           load_box(row + t * L::kOwnedTensorBytes + g * L::kTileBytes, p.owned[t], at.batch, at.row + r, at.head,
-                   at.token(), full);
+                   at.token(), full, reads_last<L>(p));
         }
         if constexpr (L::kBackward) {
           load_bytes(row + L::kOwnedTermsAt + g * kTermsTileBytes, terms.tile(at.batch, at.head, at.tile, at.row + r),
@@ -61,6 +61,7 @@ SIDELONG_DEVICE void load_stages(SharedMemory<L>& shared) {
   const SweepParameters& p = shared.p;
   const TermsArray& terms = L::kSweep == Sweep::kKeys ? p.queries : p.keys;
   for (const CUtensorMap& map : p.streamed) prefetch_map(map);
+  const bool once = reads_last<L>(p) && p.owned_tiles <= L::kGroups;
   // `others` groups have no use for it, and do not release it themselves.
   const auto load = [&](const Place& at, int tile, int others) {
     const SharedAddress stage = shared.base + shared.stage_offset();
@@ -69,7 +70,8 @@ SIDELONG_DEVICE void load_stages(SharedMemory<L>& shared) {
     shared.stages.wait_until_empty();
     full.arrive_expecting(L::kStageBytes);
     for (int t = 0; t < 2; ++t) {
-      load_box(stage + t * L::kStreamedTensorBytes, p.streamed[t], at.batch, at.row, at.head, tile * kTileTokens, full);
+      load_box(stage + t * L::kStreamedTensorBytes, p.streamed[t], at.batch, at.row, at.head, tile * kTileTokens, full,
+               once);
     }
     load_bytes(stage + L::kStreamedTermsAt, from, L::kRows * kTermsTileBytes, full);
     if (others > 0) shared.stages.empty().arrive_for(others * kGroupThreads);
@@ -117,10 +119,10 @@ SIDELONG_DEVICE void load_bias(SharedMemory<L>& shared) {
   load({}, {}, 0);
 }
 
-template <int Passes, class L>
+template <class T, int Passes, class L>
 SIDELONG_DEVICE void produce(SharedMemory<L> shared) {
   const int warp = __shfl_sync(kFullWarp, group_thread() / kWarpSize, 0);
-  if (warp == 0) return list_items<Passes>(shared);
+  if (warp == 0) return list_items<T, Passes>(shared);
   if (!is_elected()) return;
   const auto in_each_pass = [&](auto load) {
 #pragma unroll 1

@@ -10,11 +10,9 @@ class ResultStore {
  public:
   SIDELONG_DEVICE explicit ResultStore(const SharedMemory<L>& shared) : shared_(shared) {}
 
-  // Once a pass's first item is listed.
+  // Once a pass's first item is listed. Backward, the slots stay with this warp between items, for TermsWriter.
   SIDELONG_DEVICE void start_pass() {
-#pragma unroll 1
-    for (int r = 0; r < L::kResultSlots; ++r, shared_.results.advance()) offer_slot(r);
-    shared_.results.parity ^= 1;
+    if (!L::kBackward) offer_slots();
   }
 
   SIDELONG_DEVICE void end_pass() { shared_.items.advance(); }
@@ -24,6 +22,7 @@ class ResultStore {
     const SweepParameters& p = shared_.p;
     const auto item = shared_.items;
     const int groups = shared_.work(item).groups;
+    if (L::kBackward) offer_slots();
     shared_.items.empty().sleep(shared_.items.parity);
     shared_.items.advance();
     bool good = true;
@@ -38,14 +37,14 @@ class ResultStore {
           for (int g = 0; p.wanted[t] && g < groups; ++g) {
             const Place at = shared_.place(item, g);
             store_box(slot + t * L::kOwnedTensorBytes + g * L::kTileBytes, p.results[t], at.batch, at.row + r, at.head,
-                      at.token());
+                      at.token(), writes_terms<L>(p));
           }
         }
       }
       if constexpr (!L::kBackward) good &= take_sums(slot, item, r, unshifted);
       __syncwarp();
       if (is_elected()) wait_for_stores();
-      offer_slot(r);
+      if (!L::kBackward || r + L::kResultSlots < L::kRows) offer_slot(r);
     }
     return __all_sync(kFullWarp, good) != 0;
   }
@@ -54,6 +53,12 @@ class ResultStore {
   // Of unshifted weights. Between these, float32 has room for the sum of weights times values.
   static constexpr float kLeastSum = 0x1p-60F;
   static constexpr float kSafeSum = 0x1p80F;
+
+  SIDELONG_DEVICE void offer_slots() {
+#pragma unroll 1
+    for (int r = 0; r < L::kResultSlots; ++r, shared_.results.advance()) offer_slot(r);
+    shared_.results.parity ^= 1;
+  }
 
   // Every lane arrives, having read the sums. Forward, the slot will hold row r of the next item to store.
   SIDELONG_DEVICE void offer_slot(int r) const {

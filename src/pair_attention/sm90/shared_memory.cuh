@@ -31,9 +31,27 @@ struct alignas(16) Work {
 
 inline constexpr int kLoaders = 3;
 
+template <class L>
+SIDELONG_DEVICE bool writes_terms(const SweepParameters& p) {
+  return L::kSweep == Sweep::kQueries && p.writes_terms;
+}
+
+// Whether what a sweep reads once may be the first to leave L2. Otherwise the next sweep may find it there.
+template <class L>
+SIDELONG_DEVICE bool reads_last(const SweepParameters& p) {
+  return L::kBackward ? L::kSweep == Sweep::kKeys || p.writes_terms : !p.problem.stats;
+}
+
 template <class Record>
 SIDELONG_DEVICE Record& record_at(SharedAddress at) {
   return *static_cast<Record*>(__cvta_shared_to_generic(at));
+}
+
+// Where an element lies in a tile, in bytes.
+template <int Dim>
+SIDELONG_DEVICE unsigned swizzled(unsigned token, unsigned channel) {
+  const unsigned plain = 2 * (token * Dim + channel);
+  return plain ^ (plain / 8 & (2 * Dim - 16));
 }
 
 // The position of a group's tile in a PackedBias.
@@ -49,7 +67,7 @@ template <class L>
 struct SharedMemory {
   using Items = Ring<4>;
   static constexpr int kRingBytes = 6 * Items::kPartBytes;
-  static constexpr int kItemsAt = 5 * kRingBytes;
+  static constexpr int kItemsAt = 6 * kRingBytes;
   static constexpr int kItemBytes = sizeof(Work) + L::kGroups * sizeof(Place);
   static constexpr int kConstantTermsAt = kItemsAt + 4 * kItemBytes;  // eight tokens, all the same
   static_assert(std::max(L::kOwnedSlots* L::kRows, L::kBiasSlots) <= 6 &&
@@ -62,6 +80,7 @@ struct SharedMemory {
   Ring<L::kStages> stages{base + 2 * kRingBytes};
   Ring<L::kBiasSlots> bias{base + 3 * kRingBytes};
   Ring<L::kResultSlots> results{base + 4 * kRingBytes};
+  Ring<L::kResultSlots> outputs{base + 5 * kRingBytes};  // the same slots, while TermsWriter has them
 
   SIDELONG_DEVICE Work& work(const Items& at) const { return record_at<Work>(base + kItemsAt + at.slot * kItemBytes); }
   SIDELONG_DEVICE Place& place(const Items& at, int group) const {

@@ -18,7 +18,7 @@ using Terms = uint4;
 inline constexpr int kTermsTileBytes = cuda::kTileTokens * sizeof(Terms);
 
 SIDELONG_DEVICE float3 halve_and_split(float x) {
-  const auto leading = [](float y) { return __bfloat162float(__float2bfloat16(y)); };
+  const auto leading = [](float y) { return __uint_as_float(cuda::pack<cuda::BFloat16>(0, y)); };
   x *= 0.5F;
   if (!isfinite(x)) return {x, 0, 0};
   const float first = leading(x);
@@ -33,8 +33,6 @@ SIDELONG_DEVICE Terms make_terms(float a, float b, float c, float d, float e, fl
 
 struct Encoder {
   float inverse_scale;
-
-  explicit Encoder(float scale) : inverse_scale(1 / logit_scale(scale)) {}
 
   SIDELONG_DEVICE Terms query(float2 stats, float delta) const {
     const float3 l = halve_and_split(-(stats.x + stats.y) * inverse_scale);

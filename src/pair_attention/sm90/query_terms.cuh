@@ -1,0 +1,136 @@
+// A warp of the sweep over the queries writes the terms of its items, well ahead of their use. That hides the reading
+// of the output and its gradient, which as a job takes a sixteenth of the backward pass at length 768. They land in the
+// result slots, which are idle after an item's first tile.
+#pragma once
+
+#include "cuda/ampere.cuh"
+#include "cuda/hopper/wgmma.cuh"
+#include "cuda/slots.cuh"
+#include "pair_attention/sm90/shared_memory.cuh"
+
+namespace sidelong::pair::sm90 {
+
+template <class T, class L>
+class TermsWriter {
+ public:
+  SIDELONG_DEVICE explicit TermsWriter(const SharedMemory<L>& shared) : shared_(shared) {}
+
+  // For `groups` tiles in each row, from the first lane's place on. `blind` rows see no key. Once this returns, any
+  // multiprocessor may load the terms.
+  SIDELONG_DEVICE void write(Place first, int groups, bool blind) {
+    first.tile = __shfl_sync(kFullWarp, first.tile, 0);
+    blind ? write_zeros(first, groups) : write_found(first, groups);
+    publish_global();
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kParts = kTileTokens / 16;
+
+  static SIDELONG_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+  // A lane takes its quad's two tokens in one part of the tile.
+  static SIDELONG_DEVICE int own_part() { return (lane() - lane() / 8) & (kParts - 1); }
+  static SIDELONG_DEVICE int own_token() { return token_of(own_part() * kWarpSize + lane(), 0); }
+
+  SIDELONG_DEVICE void write_zeros(const Place& first, int groups) const {
+#pragma unroll 1
+    for (int g = 0; g < groups; ++g) {
+      Terms* rows = shared_.p.queries.tile(first.batch, first.head, first.tile + g, first.row);
+#pragma unroll
+      for (int i = 0; i < L::kRows * kTileTokens; i += kWarpSize) rows[i + lane()] = shared_.p.encoder.query({}, 0);
+    }
+  }
+
+  // Beside the consumers, this warp issues once in about six cycles. So it moves pointers along from row to row.
+  SIDELONG_DEVICE void write_found(const Place& first, int groups) {
+    static_assert(L::kResultBytes == 2 * L::kTileBytes);
+    const SweepParameters& p = shared_.p;
+    const Strided& stats = p.problem.stats;
+    const auto place = [&](unsigned i) {
+      return Place{first.batch, first.head, first.row + static_cast<int>(i % L::kRows),
+                   first.tile + static_cast<int>(i / L::kRows)};
+    };
+#pragma unroll
+    for (int i = 0; i < L::kResultSlots; ++i) load(shared_.outputs.next(i), place(i));
+    prefetch_stats(place(lane() / kQuad));
+#pragma unroll 1
+    for (int i = 0; i < groups * L::kRows;) {
+      const Place at = place(i);
+      const int query = at.token() + own_token();
+      const float* from = computed_once(stats.at<float>(at.batch, at.row, at.head, query));
+      Terms* to = computed_once(p.queries.tile(at.batch, at.head, at.tile, at.row) + own_token());
+#pragma unroll 1
+      for (int r = 0; r < L::kRows; ++r, ++i, from += stats.stride[1], to += kTileTokens) {
+        const int left =
+            at.row + r < static_cast<int>(p.problem.rows) ? static_cast<int>(p.problem.queries) - query : 0;
+        const float2 found[] = {read_stats(stats, from, left > 0),
+                                read_stats(stats, from + 8 * stats.stride[3], left > 8)};
+        shared_.outputs.wait_until_full();
+        const float2 deltas = find_deltas();
+        __syncwarp();
+        if (i + L::kResultSlots < groups * L::kRows) load(shared_.outputs, place(i + L::kResultSlots));
+        shared_.outputs.advance();
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+          to[8 * side] = encode_query(p.encoder, found[side], side == 0 ? deltas.x : deltas.y, p.gradients.lse,
+                                      at.batch, at.row + r, at.head, query + 8 * side);
+        }
+      }
+    }
+  }
+
+  SIDELONG_DEVICE void prefetch_stats(const Place& at) const {
+    const Problem& p = shared_.p.problem;
+    const int query = at.token() + lane() % kQuad * 16;
+    if (at.row < p.rows && query < p.queries) prefetch(p.stats.at<float>(at.batch, at.row, at.head, query));
+  }
+
+  SIDELONG_DEVICE SharedAddress address(const Ring<L::kResultSlots>& at) const {
+    return shared_.base + L::kResultsAt + at.slot * L::kResultBytes;
+  }
+
+  SIDELONG_DEVICE void load(const Ring<L::kResultSlots>& to, const Place& at) const {
+    if (!is_elected()) return;
+    to.full().arrive_expecting(L::kResultBytes);
+    load_box(address(to), shared_.p.owned[1], at.batch, at.row, at.head, at.token(), to.full(), true);
+    load_box(address(to) + L::kTileBytes, shared_.p.results[1], at.batch, at.row, at.head, at.token(), to.full(), true);
+  }
+
+  // They are the diagonal of dO O^T, which takes far fewer instructions on the tensor cores than in threads. Each
+  // part turns the columns by two more, so that its diagonal falls to other lanes.
+  SIDELONG_DEVICE float2 find_deltas() const {
+    constexpr int kInFlight = L::kDim > 16 ? 2 : 1;  // each load waits behind the consumers' products
+    const unsigned lane = TermsWriter::lane();
+    const unsigned grad_at = swizzled<L::kDim>(lane % 16, lane / 16 * 8);
+    SharedAddress tile = address(shared_.outputs);
+    float2 deltas{};
+#pragma unroll 1
+    for (unsigned part = 0, turned = lane; part < kParts; ++part, turned -= 2, tile += L::kTileBytes / kParts) {
+      const unsigned out_at = swizzled<L::kDim>(turned % 8 + lane / 16 * 8, lane & 8);
+      float upper[4] = {}, lower[4] = {};
+#pragma unroll
+      for (int first = 0; first < L::kDim; first += 16 * kInFlight) {
+        uint4 grad[kInFlight], out[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          const unsigned bytes = 2 * (first + 16 * i);
+          grad[i] = load_matrices(tile + (grad_at ^ bytes));
+          out[i] = load_matrices(tile + L::kTileBytes + (out_at ^ bytes));
+        }
+        keep_order();
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          ampere::multiply_add<T>(upper, {grad[i].x, grad[i].y, grad[i].z, grad[i].w}, out[i].x, out[i].y);
+          ampere::multiply_add<T>(lower, {grad[i].x, grad[i].y, grad[i].z, grad[i].w}, out[i].z, out[i].w);
+        }
+      }
+      if (part == own_part()) deltas = lane / kQuad % 2 == 0 ? float2{upper[0], lower[2]} : float2{upper[1], lower[3]};
+    }
+    return deltas;
+  }
+
+  SharedMemory<L> shared_;
+};
+
+}  // namespace sidelong::pair::sm90

@@ -1,0 +1,63 @@
+"""With more than 448 keys and no gate, sm90's sweep over the queries finds dO . O for both backward sweeps."""
+
+import pytest
+import torch
+
+import sidelong
+from support import Backend, assert_same_bits, differentiate
+from support.pair_attention import check, make_inputs, random_grads
+
+pytestmark = pytest.mark.gpu("sm90")
+
+KEYS = 520
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
+def half(request):
+    torch.manual_seed(0)
+    with sidelong.force_kernel("sm90"):
+        yield Backend("cuda", "sm90", request.param)
+
+
+@pytest.mark.parametrize("dim", [5, 16, 24, 32, 48, 64])
+@pytest.mark.parametrize("bias_type", [None, torch.float32])
+def test_sizes(half, dim, bias_type):
+    """Rows and queries end part of the way through an item, whose second warpgroup has no tile."""
+    inputs = make_inputs(half, batch=(2,), rows=5, queries=150, keys=KEYS, dim=dim, mask="float")
+    check(inputs | {"pair_bias": inputs["pair_bias"].to(bias_type), "return_lse": True})
+
+
+@pytest.mark.parametrize("dim", [16, 32, 64])
+@pytest.mark.parametrize("empty", ["zero", "mean"])
+def test_many_items_to_a_block_with_rows_and_queries_that_see_nothing(half, dim, empty):
+    inputs = make_inputs(half, rows=450, heads=3, queries=130, keys=KEYS, dim=dim) | {"empty": empty}
+    inputs["key_mask"][:, :6] = False
+    inputs["key_mask"][:, 100:203, ..., 40:] = False
+    inputs["key_mask"][:, 301:402] = False
+    inputs["pair_bias"][..., 7::31, :] = -torch.inf
+    check(inputs)
+
+
+@pytest.mark.parametrize("wanted", [["q"], ["pair_bias"], ["k", "v"], ["q", "v"]])
+def test_some_gradients(half, wanted):
+    check(make_inputs(half, keys=KEYS), wanted=wanted)
+
+
+def test_layout_of_the_gradient_makes_no_difference(half):
+    inputs = make_inputs(half, rows=9, keys=KEYS)
+    grad = random_grads(inputs)["out"][:, :1].expand_as(inputs["q"])
+    plain = check(inputs, {"out": grad.contiguous()}, ["q", "k", "v"])
+    for laid in grad, grad.transpose(1, 3).contiguous().transpose(1, 3):
+        assert_same_bits(differentiate(sidelong.pair_attention, inputs, {"out": laid}, ["q", "k", "v"]), plain)
+
+
+@pytest.mark.sanitize
+def test_item_does_not_depend_on_the_ones_before():
+    """Its output and gradient come through the slots that their results left by. Few keys keep racecheck quick."""
+    inputs = make_inputs(Backend("cuda", "sm90", torch.bfloat16), rows=1100, queries=20, keys=KEYS)
+    inputs["key_mask"][..., 60:] = False
+    grad = random_grads(inputs)["out"]
+    last = inputs | {name: inputs[name][:, -8:] for name in ("q", "k", "v", "key_mask")}
+    whole = differentiate(sidelong.pair_attention, inputs, {"out": grad}, ["q"])
+    part = differentiate(sidelong.pair_attention, last, {"out": grad[:, -8:]}, ["q"])
+    assert torch.equal(whole["q"][:, -8:], part["q"])
