@@ -86,6 +86,17 @@ def gpu(request):
     yield from use(request)
 
 
+@pytest.fixture(params=backends("cuda", ["sm90"], HALVES))
+def sm90(request):
+    yield from use(request)
+
+
+@pytest.fixture(params=backends("cuda", ["sm80"], HALVES))
+def sm80(request):
+    """In the 16-bit types only."""
+    yield from use(request)
+
+
 @pytest.fixture
 def deterministic():
     """Also makes PyTorch fill new memory with NaN, which shows any element that a kernel leaves unwritten."""

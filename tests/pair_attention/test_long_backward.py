@@ -7,30 +7,21 @@ import sidelong
 from support import Backend, assert_same_bits, differentiate
 from support.pair_attention import check, make_inputs, random_grads
 
-pytestmark = pytest.mark.gpu("sm90")
-
 KEYS = 520
-
-
-@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
-def half(request):
-    torch.manual_seed(0)
-    with sidelong.force_kernel("sm90"):
-        yield Backend("cuda", "sm90", request.param)
 
 
 @pytest.mark.parametrize("dim", [5, 16, 24, 32, 48, 64])
 @pytest.mark.parametrize("bias_type", [None, torch.float32])
-def test_sizes(half, dim, bias_type):
+def test_sizes(sm90, dim, bias_type):
     """Rows and queries end part of the way through an item, whose second warpgroup has no tile."""
-    inputs = make_inputs(half, batch=(2,), rows=5, queries=150, keys=KEYS, dim=dim, mask="float")
+    inputs = make_inputs(sm90, batch=(2,), rows=5, queries=150, keys=KEYS, dim=dim, mask="float")
     check(inputs | {"pair_bias": inputs["pair_bias"].to(bias_type), "return_lse": True})
 
 
 @pytest.mark.parametrize("dim", [16, 32, 64])
 @pytest.mark.parametrize("empty", ["zero", "mean"])
-def test_many_items_to_a_block_with_rows_and_queries_that_see_nothing(half, dim, empty):
-    inputs = make_inputs(half, rows=450, heads=3, queries=130, keys=KEYS, dim=dim) | {"empty": empty}
+def test_many_items_to_a_block_with_rows_and_queries_that_see_nothing(sm90, dim, empty):
+    inputs = make_inputs(sm90, rows=450, heads=3, queries=130, keys=KEYS, dim=dim) | {"empty": empty}
     inputs["key_mask"][:, :6] = False
     inputs["key_mask"][:, 100:203, ..., 40:] = False
     inputs["key_mask"][:, 301:402] = False
@@ -39,12 +30,12 @@ def test_many_items_to_a_block_with_rows_and_queries_that_see_nothing(half, dim,
 
 
 @pytest.mark.parametrize("wanted", [["q"], ["pair_bias"], ["k", "v"], ["q", "v"]])
-def test_some_gradients(half, wanted):
-    check(make_inputs(half, keys=KEYS), wanted=wanted)
+def test_some_gradients(sm90, wanted):
+    check(make_inputs(sm90, keys=KEYS), wanted=wanted)
 
 
-def test_layout_of_the_gradient_makes_no_difference(half):
-    inputs = make_inputs(half, rows=9, keys=KEYS)
+def test_layout_of_the_gradient_makes_no_difference(sm90):
+    inputs = make_inputs(sm90, rows=9, keys=KEYS)
     grad = random_grads(inputs)["out"][:, :1].expand_as(inputs["q"])
     plain = check(inputs, {"out": grad.contiguous()}, ["q", "k", "v"])
     for laid in grad, grad.transpose(1, 3).contiguous().transpose(1, 3):
@@ -52,6 +43,7 @@ def test_layout_of_the_gradient_makes_no_difference(half):
 
 
 @pytest.mark.sanitize
+@pytest.mark.gpu("sm90")
 def test_item_does_not_depend_on_the_ones_before():
     """Its output and gradient come through the slots that their results left by. Few keys keep racecheck quick."""
     inputs = make_inputs(Backend("cuda", "sm90", torch.bfloat16), rows=1100, queries=20, keys=KEYS)

@@ -4,17 +4,8 @@ import pytest
 import torch
 
 import sidelong
-from support import Backend, assert_same_bits, differentiate, relay
+from support import assert_same_bits, differentiate, relay
 from support.pair_attention import check, compare, make_inputs, random_grads
-
-pytestmark = pytest.mark.gpu("sm80")
-
-
-@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
-def half(request):
-    torch.manual_seed(0)
-    with sidelong.force_kernel("sm80"):
-        yield Backend("cuda", "sm80", request.param)
 
 
 def one_row(backend, **sizes):
@@ -23,23 +14,23 @@ def one_row(backend, **sizes):
 
 @pytest.mark.parametrize("keys", [2, 31, 128, 129, 1024, 1100, 2100])
 @pytest.mark.parametrize(("dim", "bias_type"), [(17, None), (24, torch.float32), (32, None)])
-def test_sizes(half, keys, dim, bias_type):
+def test_sizes(sm80, keys, dim, bias_type):
     """With two keys, the mask leaves some queries one, and the gradient of their scores cancels."""
-    inputs = one_row(half, queries=45, keys=keys, dim=dim, mask="float", gate=True)
+    inputs = one_row(sm80, queries=45, keys=keys, dim=dim, mask="float", gate=True)
     check(inputs | {"pair_bias": inputs["pair_bias"].to(bias_type), "scale": -0.3}, ordinary=keys > 2)
 
 
 @pytest.mark.parametrize("shape", [None, (1, 1, 2, 70, 301), (3, 1, 1, 70, 301), (1, 301), (70, 1)])
 @pytest.mark.parametrize("mask", ["bool", None])
-def test_bias_and_mask_broadcast_or_are_absent(half, shape, mask):
-    inputs = one_row(half, keys=301, mask=mask)
+def test_bias_and_mask_broadcast_or_are_absent(sm80, shape, mask):
+    inputs = one_row(sm80, keys=301, mask=mask)
     del inputs["pair_bias"]
-    check(inputs | ({} if shape is None else {"pair_bias": half.randn(*shape)}))
+    check(inputs | ({} if shape is None else {"pair_bias": sm80.randn(*shape)}))
 
 
 @pytest.mark.parametrize("empty", ["zero", "mean"])
-def test_hidden_keys_and_queries(half, empty):
-    inputs = one_row(half) | {"empty": empty}
+def test_hidden_keys_and_queries(sm80, empty):
+    inputs = one_row(sm80) | {"empty": empty}
     inputs["key_mask"][0] = False
     inputs["key_mask"][1, ..., :290] = False
     inputs["pair_bias"][2, ..., 3::9, :] = -torch.inf
@@ -48,11 +39,11 @@ def test_hidden_keys_and_queries(half, empty):
 
 
 @pytest.mark.parametrize("keys", [20, 300])
-def test_large_finite_masks_and_biases_are_constants(half, keys):
-    inputs = one_row(half, keys=keys, mask=None)
+def test_large_finite_masks_and_biases_are_constants(sm80, keys):
+    inputs = one_row(sm80, keys=keys, mask=None)
     inputs["pair_bias"][..., 5::31, :] = 0
-    low = max(-1e9, torch.finfo(half.dtype).min)
-    lowered = inputs | {"pair_bias": inputs["pair_bias"].clone(), "key_mask": half.randn(3, 1, 1, 1, keys) * 0}
+    low = max(-1e9, torch.finfo(sm80.dtype).min)
+    lowered = inputs | {"pair_bias": inputs["pair_bias"].clone(), "key_mask": sm80.randn(3, 1, 1, 1, keys) * 0}
     lowered["pair_bias"][..., 5::31, :] = low
     lowered["key_mask"][1] = low
     check(lowered)
@@ -63,16 +54,16 @@ def test_large_finite_masks_and_biases_are_constants(half, keys):
 
 @pytest.mark.parametrize("slope", [0.05, 0.5, -0.5])
 @pytest.mark.parametrize("deviation", [1, 70])
-def test_logits_far_apart(half, slope, deviation):
-    inputs = one_row(half, keys=700)
+def test_logits_far_apart(sm80, slope, deviation):
+    inputs = one_row(sm80, keys=700)
     ramp = slope * torch.arange(700, device="cuda")
     check(inputs | {"pair_bias": inputs["pair_bias"] + ramp, "q": inputs["q"] * deviation}, ordinary=False)
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "pair_bias", "key_mask", "gate"])
-def test_nan_in_the_last_token_reaches_only_what_depends_on_it(half, name):
+def test_nan_in_the_last_token_reaches_only_what_depends_on_it(sm80, name):
     """The kernel reads the last token, and the last channels, again in place of those past the end."""
-    inputs = make_inputs(half, batch=(2,), rows=1, keys=200, dim=24, mask="float", gate=True)
+    inputs = make_inputs(sm80, batch=(2,), rows=1, keys=200, dim=24, mask="float", gate=True)
     inputs["key_mask"].nan_to_num_(neginf=0)
     inputs[name][1, 0, 0, -1, -1] = torch.nan
     assert torch.equal(sidelong.pair_attention(**inputs).isnan(), sidelong.reference.pair_attention(**inputs).isnan())
@@ -81,16 +72,16 @@ def test_nan_in_the_last_token_reaches_only_what_depends_on_it(half, name):
 @pytest.mark.sanitize
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("keys", [40, 1112])
-def test_layouts_give_the_same_bits(half, keys):
-    inputs = one_row(half, keys=keys, mask="float", gate=True)
+def test_layouts_give_the_same_bits(sm80, keys):
+    inputs = one_row(sm80, keys=keys, mask="float", gate=True)
     relaid = inputs | {name: relay(inputs[name], (0, 1, 3, 2, 4)) for name in ("q", "k", "v", "gate", "pair_bias")}
     grads = random_grads(inputs)
     assert_same_bits(*(differentiate(sidelong.pair_attention, each, grads) for each in (inputs, relaid)))
 
 
-def test_backward_sweeps_give_the_same_bits_in_one_launch_as_in_two(half):
+def test_backward_sweeps_give_the_same_bits_in_one_launch_as_in_two(sm80):
     """Only a batch that leaves the GPU room has them share a launch."""
-    inputs = one_row(half, batch=(150,), mask="float")
+    inputs = one_row(sm80, batch=(150,), mask="float")
     grads = random_grads(inputs)
     whole = check(inputs, grads)
 
@@ -101,8 +92,8 @@ def test_backward_sweeps_give_the_same_bits_in_one_launch_as_in_two(half):
 
 
 @pytest.mark.large
-def test_keys_too_far_apart_for_32_bits(half):
-    inputs = one_row(half, batch=(1,), heads=1, keys=2)
+def test_keys_too_far_apart_for_32_bits(sm80):
+    inputs = one_row(sm80, batch=(1,), heads=1, keys=2)
     apart = inputs["k"].new_empty(2**32 + 32).as_strided(inputs["k"].shape, (0, 0, 0, 2**32 + 8, 1))
     expected = sidelong.pair_attention(**inputs)
     torch.testing.assert_close(

@@ -11,12 +11,10 @@
 namespace sidelong::pair::sm80 {
 
 using namespace cuda::ampere;  // NOLINT(google-build-using-namespace)
-using cuda::kQuad, cuda::kWarpSize, cuda::side_of;
+using cuda::kQuad, cuda::kWarpSize, cuda::lane, cuda::side_of;
 
 inline constexpr int kLaneScores = kStepScores / kWarpSize;
 using Scores = float[kLaneScores];
-
-SIDELONG_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 // Where a lane points load_matrices in 16 rows of 32 bytes, to take the matrices down and then across, or across first.
 SIDELONG_DEVICE int down_first(int pitch) { return lane() % 16 * pitch + lane() / 16 * kChunk; }

@@ -118,9 +118,8 @@ SIDELONG_DEVICE void list_items(SharedMemory<L> shared) {
           const bool few_keys = find_work<L>(p, index, place, work);
           if (few_keys && unshifted) work = {}, end = i, failed = i;
         }
-        const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-        if (lane < work.groups) shared.place(shared.items, lane) = place;
-        if (lane == 0) shared.work(shared.items) = work;
+        if (lane() < work.groups) shared.place(shared.items, lane()) = place;
+        if (lane() == 0) shared.work(shared.items) = work;
         shared.items.full().arrive();
         shared.items.advance();
       }

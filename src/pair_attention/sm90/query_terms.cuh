@@ -27,8 +27,6 @@ class TermsWriter {
  private:
   static constexpr int kParts = kTileTokens / 16;
 
-  static SIDELONG_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
-
   // A lane takes its quad's two tokens in one part of the tile.
   static SIDELONG_DEVICE int own_part() { return (lane() - lane() / 8) & (kParts - 1); }
   static SIDELONG_DEVICE int own_token() { return token_of(own_part() * kWarpSize + lane(), 0); }
@@ -101,7 +99,7 @@ class TermsWriter {
   // part turns the columns by two more, so that its diagonal falls to other lanes.
   SIDELONG_DEVICE float2 find_deltas() const {
     constexpr int kInFlight = L::kDim > 16 ? 2 : 1;  // each load waits behind the consumers' products
-    const unsigned lane = TermsWriter::lane();
+    const unsigned lane = cuda::lane();
     const unsigned grad_at = swizzled<L::kDim>(lane % 16, lane / 16 * 8);
     SharedAddress tile = address(shared_.outputs);
     float2 deltas{};
