@@ -1,5 +1,6 @@
 """The fused attention kernels that FlashAttention leaves out."""
 
+from sidelong import _flops, _vmap, reference  # noqa: F401 - the first two register their rules with PyTorch
 from sidelong._edge_order import Edges
 from sidelong._edges import edge_attention, edge_dot, edge_softmax, edge_softmax_sum, edge_sum
 from sidelong._kernels import available_kernels, force_kernel, kernel_for
@@ -18,6 +19,7 @@ __all__ = [
     "force_kernel",
     "kernel_for",
     "pair_attention",
+    "reference",
     "residual_add",
     "residual_norm",
     "softmax",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import wraps
 from numbers import Real
-from typing import ParamSpec, TypeVar
+from typing import NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,14 +11,23 @@ from torch import Tensor
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+_DENSE = torch.strided
+
 
 def check_tensors(operation: str, required: dict[str, object], optional: dict[str, object]) -> None:
     for name, value in required.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{operation}: {name} must be a tensor, got {type(value).__name__}")
+        if not isinstance(value, Tensor) or value.layout != _DENSE or value.is_nested:
+            refuse_tensor(operation, name, value)
     for name, value in optional.items():
-        if value is not None and not isinstance(value, Tensor):
-            raise TypeError(f"{operation}: {name} must be a tensor or None, got {type(value).__name__}")
+        if value is not None and (not isinstance(value, Tensor) or value.layout != _DENSE or value.is_nested):
+            refuse_tensor(operation, name, value, "a tensor or None")
+
+
+def refuse_tensor(operation: str, name: str, value: object, expected: str = "a tensor") -> NoReturn:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{operation}: {name} must be {expected}, got {type(value).__name__}")
+    kind = "a nested one" if value.is_nested else value.layout
+    raise ValueError(f"{operation}: {name} must be a dense tensor, got {kind}")
 
 
 def check_same_device(operation: str, tensors: dict[str, Tensor | None]) -> None:
@@ -47,6 +56,8 @@ def check_number(operation: str, name: str, value: object) -> None:
 
 def autocast_type(tensor: Tensor) -> torch.dtype | None:
     """The type that autocast gives matrix products on this tensor's device, or None if it is off."""
+    if not torch._C._is_any_autocast_enabled():  # the usual case, and quicker to ask
+        return None
     device = "cuda" if tensor.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
@@ -55,18 +66,13 @@ def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
-def is_traced(*tensors: Tensor | None) -> bool:
-    """Whether a call must go through its registered operator.
-
-    The compiler, tensor subclasses and the meta device see only that form. Plain tensors skip it, as it costs
-    several times as much a call.
-    """
-    if torch.compiler.is_compiling():
-        return True
-    for tensor in tensors:
-        if tensor is not None and (type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta):
-            return True
-    return False
+def autocast_addend(addend: Tensor | None, logits: Tensor) -> Tensor | None:
+    """A bias or a mask. Autocast mixes the 16-bit types, and float32 holds the one that the logits are not in."""
+    if addend is None or autocast_type(logits) is None:
+        return addend
+    return (
+        addend.float() if addend.dtype in (torch.float16, torch.bfloat16) and addend.dtype != logits.dtype else addend
+    )
 
 
 def outside_compiler(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

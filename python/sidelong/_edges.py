@@ -9,8 +9,7 @@ from torch import Tensor
 from sidelong import _kernels
 from sidelong._arguments import autocast, autocast_type, check_number, check_tensors
 from sidelong._edge_order import Edges
-from sidelong._edges_autograd import OPERATIONS, Inputs, apply_edges
-from sidelong._library import call, ops
+from sidelong._edges_autograd import Inputs, Options, forward, library_options
 
 
 def edge_dot(q: Tensor, k: Tensor, edges: Edges, weight: Tensor | None = None) -> Tensor:
@@ -25,12 +24,12 @@ def edge_dot(q: Tensor, k: Tensor, edges: Edges, weight: Tensor | None = None) -
     Returns:
         `[*edges.shape, heads]`, with zeros at pads.
     """
-    return _by_edge(apply_edges(prepare("edge_dot", edges, {"q": q, "k": k}, {"weight": weight})), edges)
+    return _by_edge(_apply("edge_dot", edges, {"q": q, "k": k}, {"weight": weight}), edges)
 
 
 def edge_softmax(logits: Tensor, edges: Edges) -> Tensor:
     """A softmax over each target's edges, of `[*edges.shape, heads]` or `edges.shape`. Pads get zeros."""
-    return apply_edges(prepare("edge_softmax", edges, {"logits": logits}, {})).view(logits.shape)
+    return _apply("edge_softmax", edges, {"logits": logits}, {}).view(logits.shape)
 
 
 def edge_sum(weights: Tensor, v: Tensor, edges: Edges, edge_value: Tensor | None = None) -> Tensor:
@@ -45,7 +44,7 @@ def edge_sum(weights: Tensor, v: Tensor, edges: Edges, edge_value: Tensor | None
     Returns:
         `[targets, heads, dim]`, in `v`'s type, with heads innermost in memory if `v` has them so.
     """
-    return apply_edges(prepare("edge_sum", edges, {"v": v, "weights": weights}, {"edge_value": edge_value}))
+    return _apply("edge_sum", edges, {"v": v, "weights": weights}, {"edge_value": edge_value})
 
 
 def edge_softmax_sum(
@@ -56,7 +55,7 @@ def edge_softmax_sum(
     `keep` is shaped like `logits`, boolean or float, and has no gradient.
     """
     optional = {"edge_value": edge_value, "keep": keep}
-    return apply_edges(prepare("edge_softmax_sum", edges, {"v": v, "logits": logits}, optional))
+    return _apply("edge_softmax_sum", edges, {"v": v, "logits": logits}, optional)
 
 
 def edge_attention(
@@ -85,16 +84,22 @@ def edge_attention(
         keep: Shaped like `edge_bias`, boolean or float. It multiplies the weights, and has no gradient.
     """
     optional = {"edge_bias": edge_bias, "edge_key": edge_key, "edge_value": edge_value, "keep": keep}
-    return apply_edges(prepare("edge_attention", edges, {"q": q, "k": k, "v": v}, optional, scale))
+    return _apply("edge_attention", edges, {"q": q, "k": k, "v": v}, optional, scale)
 
 
 _FEATURES = ("q", "k", "v", "edge_key", "edge_value")
 _SCORES = ("logits", "weights", "edge_bias")
 
 
+def _apply(
+    operation: str, edges: Edges, required: dict[str, Any], optional: dict[str, Any], scale: float | None = None
+) -> Tensor:
+    return forward(*prepare(operation, edges, required, optional, scale))[0]
+
+
 def prepare(
     operation: str, edges: Edges, required: dict[str, Any], optional: dict[str, Any], scale: float | None = None
-) -> Inputs:
+) -> tuple[Inputs, Options]:
     check_tensors(operation, required, optional)
     if not isinstance(edges, Edges):
         raise TypeError(f"{operation}: edges must be a sidelong.Edges, got {type(edges).__name__}")
@@ -123,8 +128,8 @@ def prepare(
 
     get = tensors.get
     features = (get("q"), get("k"), get("v"), get("edge_key"), get("edge_value"), get("scores"), get("weight"))
-    options = (OPERATIONS.index(operation), scale, _kernels.forced)
-    return Inputs(*features, get("keep"), edges._order, edges._summary, *options, edges.num_targets)
+    options = Options(operation, edges._summary, edges.num_targets, scale, _kernels.forced)
+    return Inputs(*features, get("keep"), edges._order), options
 
 
 def _check_points(operation: str, name: str, tensor: Tensor, count: int | None) -> None:
@@ -149,15 +154,16 @@ def _by_edge(out: Tensor, edges: Edges) -> Tensor:
     return out if len(edges.shape) == 1 else out.unflatten(0, edges.shape)
 
 
-def _chooser(function: Callable[..., Tensor]) -> Callable[..., str]:
-    def choose(*args: Any, **kwargs: Any) -> str:
+def _describer(function: Callable[..., Tensor]) -> Callable[..., _kernels.LibraryCall]:
+    def describe_call(*args: Any, **kwargs: Any) -> _kernels.LibraryCall:
         given = signature(function).bind(*args, **kwargs).arguments
         edges, scale = given.pop("edges"), given.pop("scale", None)
-        inputs = prepare(function.__name__, edges, {name: x for name, x in given.items() if x is not None}, {}, scale)
-        return str(call(ops._edges_kernel, *inputs[:-1]))
+        present = {name: x for name, x in given.items() if x is not None}
+        tensors, options = prepare(function.__name__, edges, present, {}, scale)
+        return _kernels.LibraryCall("edges", (*tensors, *library_options(options)))
 
-    return choose
+    return describe_call
 
 
 for _function in (edge_dot, edge_softmax, edge_sum, edge_softmax_sum, edge_attention):
-    _kernels.choosers[_function] = _chooser(_function)
+    _kernels.describers[_function] = _describer(_function)

@@ -1,4 +1,4 @@
-"""Allocation and autograd of the operations over edges, which share one pair of operators."""
+"""The two passes that all the operations over edges share."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sidelong._arguments import check_same_device, is_traced, needs_grad
+from sidelong._arguments import check_same_device
 from sidelong._library import call, ops
-from sidelong._operators import define_backward, define_forward, takes_operator
+from sidelong._operators import Gradients, Pass
 
-OPERATIONS = ("edge_dot", "edge_softmax", "edge_sum", "edge_softmax_sum", "edge_attention")  # as in EdgeOperation
-_DOT, _SOFTMAX, _SUM = range(3)
+# The values of EdgeOperation, in include/sidelong/edges.h.
+_CODES = {"edge_dot": 0, "edge_softmax": 1, "edge_sum": 2, "edge_softmax_sum": 3, "edge_attention": 4}
+_BY_EDGE = ("edge_dot", "edge_softmax")  # the others give a result for each target
+_FUSED = ("edge_softmax_sum", "edge_attention")  # these keep their softmax's statistics
 
 
 class Inputs(NamedTuple):
-    """What both operators take first. The library takes all but the last."""
-
     q: Tensor | None
     k: Tensor | None
     v: Tensor | None
@@ -25,129 +25,143 @@ class Inputs(NamedTuple):
     scores: Tensor | None
     weight: Tensor | None
     keep: Tensor | None
-    order: Tensor
-    summary: Sequence[int]
-    operation: int
+    edges: Tensor  # their sorted order
+
+
+class Options(NamedTuple):
+    operation: str
+    summary: Sequence[int]  # the numbers at the start of the order
+    num_targets: int | None
     scale: float | None
     kernel: str
-    num_targets: int | None
-
-    def model(self) -> Tensor:
-        """The tensor that sets the output's type and heads."""
-        return next(x for x in (self.v, self.q, self.scores) if x is not None)
 
 
-_DIFFERENTIABLE = 7
-_TENSORS = 9
-_COUNT = len(Inputs._fields)
-_SCHEMA = (
-    "Tensor? q, Tensor? k, Tensor? v, Tensor? edge_key, Tensor? edge_value, Tensor? scores, Tensor? weight, "
-    "Tensor? keep, Tensor order, SymInt[] summary, int operation, float? scale, str kernel, SymInt? num_targets"
-)
+class Outputs(NamedTuple):
+    out: Tensor
+    statistics: Tensor | None
 
 
-def apply_edges(inputs: Inputs) -> Tensor:
-    tensors: tuple[Any, ...] = inputs[:_TENSORS]
-    if is_traced(*tensors):
-        return ops._edge_operation(*inputs)[0]
-    if needs_grad(*tensors):
-        return _Eager.apply(*inputs)[0]
-    out = _new_out(inputs)
-    call(ops._edges_into.default, *inputs[:-1], out, None)
-    return out
+class BackwardInputs(NamedTuple):
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    edge_key: Tensor | None
+    edge_value: Tensor | None
+    scores: Tensor | None
+    weight: Tensor | None
+    keep: Tensor | None
+    edges: Tensor
+    out: Tensor | None  # edge_dot and edge_sum need none
+    statistics: Tensor | None
+    grad_out: Tensor
+
+
+class BackwardOutputs(NamedTuple):
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    edge_key: Tensor | None
+    edge_value: Tensor | None
+    scores: Tensor | None
+    weight: Tensor | None
+
+
+_forward_into = ops._edges_into.default
+_backward_into = ops._edges_backward_into.default
+
+
+def library_options(options: Options) -> tuple[Any, ...]:
+    """What the library's operators take after the inputs."""
+    return options.summary, _CODES[options.operation], options.scale, options.kernel
+
+
+def count_edges(options: Options) -> int:
+    """With the pads."""
+    return options.summary[0]
+
+
+def linear_gradients(tensors: Inputs, options: Options, grad_out: Tensor) -> BackwardOutputs:
+    """Of every input of `edge_dot` or `edge_sum`, whose backward passes need no forward one."""
+    wanted = [name for name in BackwardOutputs._fields if getattr(tensors, name) is not None]
+    return BackwardOutputs(*backward(BackwardInputs(*tensors, None, None, grad_out), options, wanted))
+
+
+def _model(tensors: Inputs | BackwardInputs) -> Tensor:
+    """The tensor that sets the output's type and heads."""
+    model = tensors.v if tensors.v is not None else tensors.q if tensors.q is not None else tensors.scores
+    assert model is not None
+    return model
 
 
 def _has_heads_innermost(x: Tensor) -> bool:
     return x.dim() == 3 and x.stride(1) == 1 and x.stride(2) > 1
 
 
-def _new_out(inputs: Inputs) -> Tensor:
-    model = inputs.model()
-    heads = model.shape[1]
-    if inputs.operation <= _SOFTMAX:
-        return model.new_empty(inputs.summary[0], heads)
-    targets = inputs.num_targets if inputs.q is None else inputs.q.shape[0]
-    if targets is None:
-        targets = model.shape[0]
-        if targets < inputs.summary[1]:
-            raise ValueError(
-                f"{OPERATIONS[inputs.operation]}: edges must have a num_targets when there are more targets than v has "
-                f"points, got none for {inputs.summary[1]} targets and {targets} points"
-            )
+def _count_targets(tensors: Inputs, options: Options) -> int:
+    if tensors.q is not None:
+        return tensors.q.shape[0]
+    if options.num_targets is not None:
+        return options.num_targets
+    points, sorted_targets = _model(tensors).shape[0], options.summary[1]
+    if points < sorted_targets:
+        raise ValueError(
+            f"{options.operation}: edges must have a num_targets when there are more targets than v has "
+            f"points, got none for {sorted_targets} targets and {points} points"
+        )
+    return points
+
+
+def _allocate(tensors: Inputs, options: Options, *, for_backward: bool = True) -> Outputs:
+    model = _model(tensors)
+    if options.operation in _BY_EDGE:
+        return Outputs(model.new_empty(count_edges(options), model.shape[1]), None)
+    targets, (_, heads, dim) = _count_targets(tensors, options), model.shape
     if _has_heads_innermost(model):
-        return model.new_empty(targets, model.shape[2], heads).transpose(1, 2)
-    return model.new_empty(targets, heads, model.shape[2])
+        out = model.new_empty(targets, dim, heads).transpose(1, 2)
+    else:
+        out = model.new_empty(targets, heads, dim)
+    keeps_statistics = for_backward and options.operation in _FUSED
+    return Outputs(out, out.new_empty(targets, heads, 2, dtype=torch.float32) if keeps_statistics else None)
 
 
-def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:
-    inputs = Inputs(*arguments)
-    out = _new_out(inputs)
-    return out, out.new_empty((*out.shape[:2], 2) if inputs.operation > _SUM else 0, dtype=torch.float32)
+def _launch(outputs: Outputs, tensors: Inputs, options: Options) -> None:
+    call(_forward_into, *tensors, *library_options(options), *outputs)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    out, statistics = _allocate(*arguments)
-    call(ops._edges_into.default, *arguments[:-1], out, statistics if statistics.dim() == 3 else None)
-    return out, statistics
+def _check_devices(tensors: Inputs, options: Options) -> None:
+    check_same_device(options.operation, tensors._asdict())
 
 
-def _trace_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    names = (*Inputs._fields[: _TENSORS - 1], "edges")
-    check_same_device(OPERATIONS[Inputs(*arguments).operation], dict(zip(names, arguments[:_TENSORS], strict=True)))
-    return _allocate(*arguments)
+def _save(ctx: Any, outputs: Outputs, tensors: Inputs, options: Options) -> None:
+    if options.operation == "edge_softmax":
+        tensors = tensors._replace(scores=outputs.out)  # the logits are not needed, and this is shaped like them
+    is_linear = options.operation in ("edge_dot", "edge_sum")
+    ctx.save_for_backward(*tensors, None if is_linear else outputs.out, outputs.statistics)
+    ctx.options = options
 
 
-def _allocate_gradients(*arguments: Any) -> list[Tensor]:
-    """Of the wanted inputs alone."""
-    return [torch.empty_like(x) for x, wanted in zip(arguments, arguments[-1], strict=False) if wanted]
-
-
-def run_backward(*arguments: Any) -> list[Tensor]:
-    """Takes the Inputs, the two outputs, the gradient of the first, and which of the inputs want a gradient."""
-    out, statistics, grad_out, wanted = arguments[_COUNT:]
-    model = Inputs(*arguments[:_COUNT]).model()
-    if grad_out.dim() == 3 and grad_out.stride(2) != 1 and not _has_heads_innermost(model):
-        grad_out = grad_out.contiguous()  # it is gathered once for every edge
-    grads = _allocate_gradients(*arguments)
-    remaining = iter(grads)
-    outputs = (grad_out if out is None else out, statistics, grad_out)
-    call(
-        ops._edges_backward_into.default,
-        *arguments[: _COUNT - 1],
-        *outputs,
-        *(next(remaining) if wants else None for wants in wanted),
-    )
-    return grads
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    inputs = Inputs(*inputs)
-    out, statistics = output
-    if inputs.operation == _SOFTMAX:
-        inputs = inputs._replace(scores=out)  # the logits are not needed, and this is shaped like them
-    needs_out, fused = inputs.operation not in (_DOT, _SUM), inputs.operation > _SUM
-    ctx.save_for_backward(*inputs[:_TENSORS], out if needs_out else None, statistics if fused else None)
-    ctx.options = inputs[_TENSORS:]
-    ctx.mark_non_differentiable(statistics)
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad_out: Tensor | None, *_: object) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, wanted: list[str], grad_out: Tensor | None) -> Gradients:
     if grad_out is None:
-        return (None,) * _COUNT
-    *tensors, out, statistics = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[:_DIFFERENTIABLE])
-    backward = ops._edge_operation_backward if takes_operator(grad_out, *tensors) else run_backward
-    grads = iter(backward(*tensors, *ctx.options, out, statistics, grad_out, wanted))
-    return (*(next(grads) if wants else None for wants in wanted), *(None,) * (_COUNT - _DIFFERENTIABLE))
+        return {}
+    grads = backward(BackwardInputs(*ctx.saved_tensors, grad_out), ctx.options, wanted)  # type: ignore[call-arg]
+    return dict(zip(BackwardOutputs._fields, grads, strict=True))
 
 
-_Eager = define_forward(
-    "edge_operation", f"({_SCHEMA}) -> (Tensor, Tensor)", _forward, _trace_forward, _save, _differentiate
+def _allocate_backward(tensors: BackwardInputs, options: Options, wanted: list[str]) -> BackwardOutputs:
+    return BackwardOutputs(
+        *[torch.empty_like(getattr(tensors, name)) if name in wanted else None for name in BackwardOutputs._fields]
+    )
+
+
+def _launch_backward(grads: BackwardOutputs, tensors: BackwardInputs, options: Options, wanted: list[str]) -> None:
+    *inputs, out, statistics, grad_out = tensors
+    if grad_out.dim() == 3 and grad_out.stride(2) != 1 and not _has_heads_innermost(_model(tensors)):
+        grad_out = grad_out.contiguous()  # it is gathered once for every edge
+    out = grad_out if out is None else out  # the library checks its shape even where it does not read it
+    call(_backward_into, *inputs, *library_options(options), out, statistics, grad_out, *grads)
+
+
+forward = Pass(
+    "edge_operation", _allocate, _launch, _save, _differentiate, private="statistics", check_devices=_check_devices
 )
-define_backward(
-    "edge_operation",
-    f"({_SCHEMA}, Tensor? out, Tensor? statistics, Tensor grad_out, bool[] wanted) -> Tensor[]",
-    run_backward,
-    _allocate_gradients,
-)
+backward = Pass("edge_operation_backward", _allocate_backward, _launch_backward)

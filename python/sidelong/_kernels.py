@@ -1,17 +1,30 @@
 """Which kernels exist, which one a call takes, and how to force one."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from sidelong._library import ops
+from sidelong._library import call, ops
 
 forced = ""  # what operations pass to the library; empty lets it choose
 
-# For each operation, a function of the same arguments that names its kernel.
-choosers: dict[Callable[..., Any], Callable[..., str]] = {}
+# The open `force_kernel` blocks, oldest first. Threads and generators may close them in any order.
+_blocks: dict[object, str] = {}
+_blocks_lock = threading.RLock()  # the garbage collector may close a generator's block while this thread holds it
+
+
+class LibraryCall(NamedTuple):
+    """A call as the library sees it. `ops._{operation}_kernel(*arguments)` names its kernel family."""
+
+    operation: str
+    arguments: tuple[Any, ...]
+
+
+# For each public operation, a function of the same arguments that checks them and describes the call.
+describers: dict[Callable[..., Any], Callable[..., LibraryCall]] = {}
 
 
 def available_kernels(device: torch.device | str = "cpu") -> list[str]:
@@ -29,22 +42,34 @@ def available_kernels(device: torch.device | str = "cpu") -> list[str]:
 
 def kernel_for(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """The kernel family that `operation(*args, **kwargs)` takes, forward and backward. Nothing is computed."""
-    if operation not in choosers:
-        raise ValueError(f"kernel_for: operation must be one such as sidelong.pair_attention, got {operation!r}")
-    return choosers[operation](*args, **kwargs)
+    return _ask_library("kernel_for", "kernel", operation, args, kwargs)
+
+
+def _ask_library(
+    asker: str, question: str, operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> str:
+    if operation not in describers:
+        raise ValueError(f"{asker}: operation must be one such as sidelong.pair_attention, got {operation!r}")
+    described = describers[operation](*args, **kwargs)
+    return str(call(getattr(ops, f"_{described.operation}_{question}"), *described.arguments))
 
 
 @contextmanager
 def force_kernel(name: str) -> Iterator[None]:
     """Makes calls in all threads take the family `name`, or raise if it cannot run them.
 
-    A backward pass takes the family that was forced during its forward pass.
+    A backward pass takes the family that was forced during its forward pass. Where blocks overlap, the newest
+    open one holds.
     """
     global forced
     if not isinstance(name, str):
         raise TypeError(f"force_kernel: name must be a string from available_kernels(), got {name!r}")
-    previous, forced = forced, name
+    block = object()
+    with _blocks_lock:
+        _blocks[block] = forced = name
     try:
         yield
     finally:
-        forced = previous
+        with _blocks_lock:
+            del _blocks[block]
+            forced = next(reversed(_blocks.values()), "")

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from sidelong import _kernels
-from sidelong._arguments import autocast, autocast_type, check_number, check_tensors
-from sidelong._library import call, ops
-from sidelong._pair_attention_autograd import Inputs, attend
+from sidelong._arguments import autocast, autocast_addend, autocast_type, check_number, check_tensors
+from sidelong._expanded_bias import unexpand
+from sidelong._pair_attention_autograd import Form, Inputs, Options, forward
 from sidelong._sharding import Part, Split, is_sharded
 
 Empty = Literal["zero", "mean"]
+
+_OUT_ALONE, _WITH_LSE = Form(), Form(return_lse=True)
 
 
 @overload
@@ -73,30 +75,43 @@ def pair_attention(
     Returns:
         A tensor like `q`, in its memory order, or that and the log-sum-exp. Both are differentiable.
     """
+    return attend(q, k, v, pair_bias, key_mask, gate, scale, empty, _WITH_LSE if return_lse else _OUT_ALONE)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pair_bias: Tensor | None,
+    key_mask: Tensor | None,
+    gate: Tensor | None,
+    scale: float | None,
+    empty: str,
+    form: Form,
+) -> Any:
+    """`pair_attention`, for drop-ins that choose the form of its results."""
     if type(q) is not Tensor and is_sharded(q):
-        return _attend_by_shards(q, k, v, pair_bias, key_mask, gate, scale=scale, empty=empty, return_lse=return_lse)
-    out, lse = attend(_prepare(q, k, v, pair_bias, key_mask, gate, scale, empty), bool(return_lse))
+        return _attend_by_shards(Inputs(q, k, v, pair_bias, key_mask, gate), scale, empty, form)
+    out, lse = forward(*_prepare(q, k, v, pair_bias, key_mask, gate, scale, empty), form)
     if q.dim() > 5:
         out = out.unflatten(0, q.shape[:-4])
         lse = None if lse is None else lse.unflatten(0, q.shape[:-4])
     return out if lse is None else (out, lse)
 
 
-def _attend_by_shards(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None, gate: Tensor | None, **options: Any
-) -> Tensor | tuple[Tensor, Tensor]:
+def _attend_by_shards(tensors: Inputs, scale: float | None, empty: str, form: Form) -> Tensor | tuple[Tensor, Tensor]:
+    q, k, v, bias, mask, gate = tensors
     check_tensors("pair_attention", {"k": k, "v": v}, {"pair_bias": bias, "key_mask": mask, "gate": gate})
-    if bias is not None and _is_expanded_over_rows(bias, q):
-        bias = _OneRow.apply(bias)
+    bias = None if bias is None else unexpand(bias, q)
     broadcast = [Part("pair_bias", bias, broadcasts=True), Part("key_mask", mask, broadcasts=True)]
     parts = [Part("q", q), Part("k", k), Part("v", v), *broadcast, Part("gate", gate)]
     split = Split("pair_attention", parts, whole=["length", "dim"])
-    *tensors, gate = split.local_tensors()
-    result = pair_attention(*tensors, gate=gate, **options)
+    q, k, v, bias, mask, gate = split.local_tensors()
+    result = attend(q, k, v, bias, mask, gate, scale, empty, form)
     return split.join(result) if isinstance(result, Tensor) else (split.join(result[0]), split.join(result[1]))
 
 
-def _choose_kernel(
+def _describe_call(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -107,11 +122,12 @@ def _choose_kernel(
     scale: float | None = None,
     empty: Empty = "zero",
     return_lse: bool = False,
-) -> str:
-    return str(call(ops._pair_attention_kernel, *_prepare(q, k, v, pair_bias, key_mask, gate, scale, empty)))
+) -> _kernels.LibraryCall:
+    tensors, options = _prepare(q, k, v, pair_bias, key_mask, gate, scale, empty)
+    return _kernels.LibraryCall("pair_attention", (*tensors, *options))
 
 
-_kernels.choosers[pair_attention] = _choose_kernel
+_kernels.describers[pair_attention] = _describe_call
 
 
 def _prepare(
@@ -123,7 +139,7 @@ def _prepare(
     gate: Tensor | None,
     scale: float | None,
     empty: str,
-) -> Inputs:
+) -> tuple[Inputs, Options]:
     optional: dict[str, object] = {"pair_bias": pair_bias, "key_mask": key_mask, "gate": gate}
     check_tensors("pair_attention", {"q": q, "k": k, "v": v}, optional)
     if scale is not None:
@@ -131,40 +147,22 @@ def _prepare(
     if empty not in ("zero", "mean"):
         raise ValueError(f"pair_attention: empty must be 'zero' or 'mean', got {empty!r}")
 
+    if pair_bias is not None:
+        pair_bias = unexpand(pair_bias, q)
     if (dtype := autocast_type(q)) is not None:
         q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
         gate = None if gate is None else autocast(gate, dtype)
-    if pair_bias is not None and _is_expanded_over_rows(pair_bias, q):
-        pair_bias = _OneRow.apply(pair_bias)
+        pair_bias = autocast_addend(pair_bias, q)
     if q.dim() > 5:
         batch = q.shape[:-4]
-        q, k, v = _merge_batch("q", q, batch), _merge_batch("k", k, batch), _merge_batch("v", v, batch)
-        gate = None if gate is None else _merge_batch("gate", gate, batch)
-        pair_bias = _merge_broadcast_batch("pair_bias", pair_bias, batch)
-        key_mask = _merge_broadcast_batch("key_mask", key_mask, batch)
-    return Inputs(q, k, v, pair_bias, key_mask, gate, scale, empty == "mean", _kernels.forced)
+        q, k, v = merge_batch("q", q, batch), merge_batch("k", k, batch), merge_batch("v", v, batch)
+        gate = None if gate is None else merge_batch("gate", gate, batch)
+        pair_bias = merge_broadcast_batch("pair_bias", pair_bias, batch)
+        key_mask = merge_broadcast_batch("key_mask", key_mask, batch)
+    return Inputs(q, k, v, pair_bias, key_mask, gate), Options(scale, empty == "mean", _kernels.forced)
 
 
-def _is_expanded_over_rows(bias: Tensor, q: Tensor) -> bool:
-    if bias.dim() < 4 or bias.shape[-4] == 1 or q.dim() < 4 or bias.shape[-4] != q.shape[-4]:
-        return False
-    return bias.stride(-4) == 0 or bias.numel() == 0
-
-
-class _OneRow(torch.autograd.Function):
-    """Undoes an expansion over rows. A slice would do, but its gradient is as large as the scores."""
-
-    @staticmethod
-    def forward(ctx: Any, bias: Tensor) -> Tensor:
-        ctx.shape = bias.shape
-        return bias.narrow(-4, 0, 1) if bias.shape[-4] > 0 else bias.sum(-4, keepdim=True)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return (grad / ctx.shape[-4]).expand(ctx.shape)
-
-
-def _merge_batch(name: str, tensor: Tensor, batch: torch.Size) -> Tensor:
+def merge_batch(name: str, tensor: Tensor, batch: torch.Size) -> Tensor:
     """Makes the batch axes one. Where that takes a copy, the other axes keep their memory order."""
     if tensor.shape[:-4] != batch:
         raise ValueError(
@@ -177,7 +175,7 @@ def _merge_batch(name: str, tensor: Tensor, batch: torch.Size) -> Tensor:
     return merged.movedim((-4, -3, -2, -1), order)
 
 
-def _merge_broadcast_batch(name: str, tensor: Tensor | None, batch: torch.Size) -> Tensor | None:
+def merge_broadcast_batch(name: str, tensor: Tensor | None, batch: torch.Size) -> Tensor | None:
     if tensor is None or tensor.dim() <= 4:
         return tensor
     own = tensor.shape[:-4]

@@ -7,12 +7,9 @@ import torch
 from torch import Tensor
 
 from sidelong import _kernels
-from sidelong._arguments import check_number, check_tensors
-from sidelong._library import call, ops
-from sidelong._residual_autograd import MAX_TERMS, add, describe, normalize
+from sidelong._arguments import check_number, check_tensors, refuse_tensor
+from sidelong._residual_autograd import MAX_TERMS, TYPES, add, describe, normalize
 from sidelong._sharding import Part, Split, is_sharded
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def residual_add(
@@ -65,7 +62,7 @@ def residual_norm(
     """
     check_tensors("residual_norm", {"weight": weight}, {"bias": bias})
     check_number("residual_norm", "eps", eps)
-    if dtype is not None and dtype not in _FLOATS:
+    if dtype is not None and dtype not in TYPES:
         raise ValueError(f"residual_norm: dtype must be float16, bfloat16 or float32, got {dtype}")
     terms, scales = _prepare("residual_norm", terms, scales)
     if type(terms[0]) is not Tensor and is_sharded(terms[0]):
@@ -82,11 +79,11 @@ def _as_parts(terms: list[Tensor]) -> list[Part]:
     return [Part(f"terms[{i}]", term, broadcasts=term.dim() < rank) for i, term in enumerate(terms)]
 
 
-def _choose_kernel(terms: Sequence[Tensor], scales: Sequence[float] | None = None, **_: Any) -> str:
-    return str(call(ops._residual_kernel, *_prepare("residual_add", terms, scales), _kernels.forced))
+def _describe_call(terms: Sequence[Tensor], scales: Sequence[float] | None = None, **_: Any) -> _kernels.LibraryCall:
+    return _kernels.LibraryCall("residual", (*_prepare("residual_add", terms, scales), _kernels.forced))
 
 
-_kernels.choosers[residual_add] = _kernels.choosers[residual_norm] = _choose_kernel
+_kernels.describers[residual_add] = _kernels.describers[residual_norm] = _describe_call
 
 
 def _prepare(
@@ -97,8 +94,8 @@ def _prepare(
     if not 1 <= len(terms) <= MAX_TERMS:
         raise ValueError(f"{operation}: terms must hold one to five tensors, got {len(terms)}")
     for i, term in enumerate(terms):
-        if not isinstance(term, Tensor):
-            check_tensors(operation, {f"terms[{i}]": term}, {})
+        if not isinstance(term, Tensor) or term.layout != torch.strided or term.is_nested:
+            refuse_tensor(operation, f"terms[{i}]", term)
     if scales is None:
         return list(terms), [1.0] * len(terms)
     if not isinstance(scales, (list, tuple)):

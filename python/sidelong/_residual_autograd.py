@@ -1,4 +1,4 @@
-"""The residual epilogue's allocation and autograd. One pair of operators serves with and without the norm."""
+"""The residual epilogue's two passes. They serve with and without the norm."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,28 +6,93 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sidelong._arguments import check_like, check_same_device, is_traced, needs_grad
+from sidelong._arguments import check_like, check_same_device, needs_grad
 from sidelong._library import call, ops
-from sidelong._operators import define_backward, define_forward, takes_operator
+from sidelong._operators import Gradients, Pass, is_traced
 
-MAX_TERMS = 5
+TERMS = ("t0", "t1", "t2", "t3", "t4")
+MAX_TERMS = len(TERMS)
 
-# Operators take the types of gradients as positions in this list.
-_TYPES = [torch.float16, torch.bfloat16, torch.float32]
+# An operator cannot take a list of types, so it takes their positions in this one.
+TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Inputs(NamedTuple):
+    weight: Tensor | None  # None without the norm
+    bias: Tensor | None
+    t0: Tensor
+    t1: Tensor | None = None
+    t2: Tensor | None = None
+    t3: Tensor | None = None
+    t4: Tensor | None = None
+
+
+class Options(NamedTuple):
+    scales: list[float]
+    kernel: str
+    total_type: torch.dtype
+    normed_type: torch.dtype | None = None
+    eps: float = 0.0
+    rms: bool = False
+
+
+class Outputs(NamedTuple):
+    total: Tensor
+    normed: Tensor | None
+    stats: Tensor | None
+
+
+class BackwardInputs(NamedTuple):
+    """Without `grad_normed`, only `grad_total` is read."""
+
+    grad_total: Tensor | None
+    grad_normed: Tensor | None
+    weight: Tensor | None
+    total: Tensor | None
+    stats: Tensor | None
+
+
+class BackwardOptions(NamedTuple):
+    """The three lists describe the terms' gradients. The weight and the bias get one if they have a type."""
+
+    scales: list[float]
+    are_biases: list[bool]
+    types: Sequence[int]
+    weight_type: torch.dtype | None
+    bias_type: torch.dtype | None
+    kernel: str
+    eps: float
+    rms: bool
+
+
+class BackwardOutputs(NamedTuple):
+    weight: Tensor | None
+    bias: Tensor | None
+    t0: Tensor | None = None
+    t1: Tensor | None = None
+    t2: Tensor | None = None
+    t3: Tensor | None = None
+    t4: Tensor | None = None
+
+
+_add_into = ops._residual_add_into.default
+_norm_into = ops._residual_norm_into.default
+_add_backward_into = ops._residual_add_backward_into.default
+_norm_backward_into = ops._residual_norm_backward_into.default
 
 
 def add(terms: list[Tensor], scales: list[float], kernel: str, out: Tensor | None) -> Tensor:
-    traced = is_traced(*terms, out)
-    if not traced and not needs_grad(*terms, out):
-        total = _new_total(terms) if out is None else out
-        call(ops._residual_add_into.default, terms, scales, kernel, total)
+    if not is_traced((*terms, out)) and not needs_grad(*terms, out):
+        # With no gradient and no norm there is nothing to keep, and the library takes the list as it is.
+        total = _new_total(*describe(terms)[:2]) if out is None else out
+        call(_add_into, terms, scales, kernel, total)
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return total
+    full, widest, _ = describe(terms)
     if out is not None:
-        check_like("residual_add", "out", out, describe(terms)[0].shape, out.dtype, terms[0].device)
-    dtype = None if out is None else out.dtype
-    total = (ops._residual if traced else _Eager.apply)(*_pad(terms), None, None, scales, kernel, 0.0, False, dtype)[0]
+        check_like("residual_add", "out", out, full.shape, out.dtype, full.device)
+    total, _ = forward(Inputs(None, None, *terms), Options(scales, kernel, widest if out is None else out.dtype))
     return total if out is None else out.copy_(total)
 
 
@@ -41,14 +106,9 @@ def normalize(
     rms: bool,
     dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
-    tensors = (*_pad(terms), weight, bias)
-    forward = ops._residual if is_traced(*tensors) else _Eager.apply if needs_grad(*tensors) else _forward
-    total, normed, _ = forward(*tensors, scales, kernel, eps, rms, dtype)
+    _, widest, narrowest = describe(terms)
+    total, normed = forward(Inputs(weight, bias, *terms), Options(scales, kernel, widest, dtype or narrowest, eps, rms))
     return normed, total
-
-
-def _pad(terms: list[Tensor]) -> list[Tensor | None]:
-    return [*terms, *[None] * (MAX_TERMS - len(terms))]
 
 
 def describe(terms: Sequence[Tensor]) -> tuple[Tensor, torch.dtype, torch.dtype]:
@@ -64,140 +124,109 @@ def describe(terms: Sequence[Tensor]) -> tuple[Tensor, torch.dtype, torch.dtype]
     return full, widest, narrowest
 
 
-def _new_total(terms: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
-    full, widest, _ = describe(terms)
-    return torch.empty_like(full, dtype=dtype or widest, memory_format=torch.contiguous_format)
+def terms_of(tensors: Inputs | BackwardOutputs) -> list[Tensor]:
+    return [term for term in (tensors.t0, tensors.t1, tensors.t2, tensors.t3, tensors.t4) if term is not None]
 
 
-class _Call(NamedTuple):
-    terms: list[Tensor]
-    weight: Tensor | None
-    bias: Tensor | None
-    scales: list[float]
-    kernel: str
-    eps: float
-    rms: bool
-    dtype: torch.dtype | None  # of normed, or with no weight, of the total
+def _new_total(full: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(full, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def _parse(arguments: Sequence[Any]) -> _Call:
-    return _Call([term for term in arguments[:MAX_TERMS] if term is not None], *arguments[MAX_TERMS:])
+def _allocate(tensors: Inputs, options: Options, *, for_backward: bool = True) -> Outputs:
+    total = _new_total(max(terms_of(tensors), key=Tensor.dim), options.total_type)
+    if tensors.weight is None:
+        return Outputs(total, None, None)
+    stats = total.new_empty((*total.shape[:-1], 2), dtype=torch.float32) if for_backward else None
+    return Outputs(total, torch.empty_like(total, dtype=options.normed_type), stats)
 
 
-def _allocate_outputs(given: _Call) -> tuple[Tensor, Tensor, Tensor]:
-    """The total, normed and the stats. Without a norm, the last two are empty."""
-    if given.weight is None:
-        total = _new_total(given.terms, given.dtype)
-        return total, total.new_empty(0), total.new_empty(0)
-    total = _new_total(given.terms)
-    normed = torch.empty_like(total, dtype=given.dtype or describe(given.terms)[2])
-    return total, normed, total.new_empty((*total.shape[:-1], 2), dtype=torch.float32)
-
-
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    terms, weight, bias, scales, kernel, eps, rms, _ = given = _parse(arguments)
-    total, normed, stats = _allocate_outputs(given)
-    if weight is None:
-        call(ops._residual_add_into.default, terms, scales, kernel, total)
+def _launch(outputs: Outputs, tensors: Inputs, options: Options) -> None:
+    addends = (terms_of(tensors), options.scales, options.kernel)
+    if tensors.weight is None:
+        call(_add_into, *addends, outputs.total)
     else:
-        call(ops._residual_norm_into.default, terms, scales, kernel, weight, bias, eps, rms, normed, total, stats)
-    return total, normed, stats
+        norm = (tensors.weight, tensors.bias, options.eps, options.rms)
+        call(_norm_into, *addends, *norm, outputs.normed, outputs.total, outputs.stats)
 
 
-def _trace_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    given = _parse(arguments)
-    tensors = {f"terms[{i}]": term for i, term in enumerate(given.terms)}
-    check_same_device("residual", {**tensors, "weight": given.weight, "bias": given.bias})
-    return _allocate_outputs(given)
+def _check_devices(tensors: Inputs, options: Options) -> None:
+    terms = {f"terms[{i}]": term for i, term in enumerate(terms_of(tensors))}
+    operation = "residual_add" if tensors.weight is None else "residual_norm"
+    check_same_device(operation, {**terms, "weight": tensors.weight, "bias": tensors.bias})
 
 
-def _allocate_gradients(grad_total: Tensor | None, grad_normed: Tensor | None, *rest: Any) -> list[Tensor]:
-    """One for each term described, then the weight's and the bias's if they have a type."""
-    *_, are_biases, types, weight_type, bias_type = rest
-    like = grad_total if grad_normed is None else grad_normed
-    assert like is not None
+def _save(ctx: Any, outputs: Outputs, tensors: Inputs, options: Options) -> None:
+    ctx.save_for_backward(tensors.weight, None if tensors.weight is None else outputs.total, outputs.stats)
+    ctx.options = options
+    ctx.bias_type = None if tensors.bias is None else tensors.bias.dtype
+    rank = outputs.total.dim()
+    # What sets a term's gradient: its scale, whether it is a bias, and its type. Terms of one kind share a gradient.
     kinds = [
-        *zip(are_biases, types, strict=True),
-        *((True, each) for each in (weight_type, bias_type) if each is not None),
+        (scale, term.dim() < rank, TYPES.index(term.dtype))
+        for term, scale in zip(terms_of(tensors), options.scales, strict=True)
     ]
-    return [like.new_empty(like.shape[-1:] if is_bias else like.shape, dtype=_TYPES[each]) for is_bias, each in kinds]
+    ctx.kinds = kinds
+    ctx.first_of_kind = [kinds.index(kind) for kind in kinds]
+    unchanged = (1.0, False, TYPES.index(options.total_type))
+    ctx.takes_grad_total = [kind == unchanged for kind in kinds]
 
 
-def _backward(grad_total: Tensor | None, grad_normed: Tensor | None, *rest: Any) -> list[Tensor]:
-    weight, total, stats, rms, kernel, scales, _, _, weight_type, bias_type = rest
-    grads = _allocate_gradients(grad_total, grad_normed, *rest)
-    terms = grads[: len(scales)]
-    if grad_normed is None:
-        call(ops._residual_add_backward_into.default, grad_total, terms, scales, kernel)
-    else:
-        norm = (None if weight_type is None else grads[len(scales)], None if bias_type is None else grads[-1])
-        operator = ops._residual_norm_backward_into.default
-        call(operator, weight, rms, total, stats, grad_normed, grad_total, terms, scales, kernel, *norm)
+def _differentiate(ctx: Any, wanted: list[str], grad_total: Tensor | None, grad_normed: Tensor | None) -> Gradients:
+    if grad_total is None and grad_normed is None:
+        return {}
+    weight, total, stats = ctx.saved_tensors
+    grads: Gradients = {}
+    sharers: dict[int, list[str]] = {}  # the names of the terms that get each gradient to compute
+    for name, first, takes_grad_total in zip(TERMS, ctx.first_of_kind, ctx.takes_grad_total, strict=False):
+        if name in wanted and takes_grad_total and grad_normed is None:
+            grads[name] = grad_total
+        elif name in wanted:
+            sharers.setdefault(first, []).append(name)
+    if grad_normed is None and not sharers:
+        return grads
+
+    kinds = [ctx.kinds[first] for first in sharers]
+    options = BackwardOptions(
+        scales=[scale for scale, _, _ in kinds],
+        are_biases=[is_bias for _, is_bias, _ in kinds],
+        types=[dtype for _, _, dtype in kinds],
+        weight_type=weight.dtype if grad_normed is not None and "weight" in wanted else None,
+        bias_type=ctx.bias_type if grad_normed is not None and "bias" in wanted else None,
+        kernel=ctx.options.kernel,
+        eps=ctx.options.eps,
+        rms=ctx.options.rms,
+    )
+    grads["weight"], grads["bias"], *found = backward(
+        BackwardInputs(grad_total, grad_normed, weight, total, stats), options
+    )
+    for names, grad in zip(sharers.values(), found, strict=False):
+        for name in names:
+            grads[name] = grad
     return grads
 
 
-class _Gradient(NamedTuple):
-    """Terms whose gradients are described alike share one tensor."""
-
-    scale: float
-    is_bias: bool
-    type: int
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    terms, weight, bias, scales, ctx.kernel, _, ctx.rms, _ = _parse(inputs)
-    total, _, stats = output
-    ctx.save_for_backward(*((None, None, None) if weight is None else (weight, total, stats)))
-    ctx.terms = [
-        _Gradient(scale, term.dim() < total.dim(), _TYPES.index(term.dtype))
-        for term, scale in zip(terms, scales, strict=True)
-    ]
-    ctx.norm_types = [None if tensor is None else _TYPES.index(tensor.dtype) for tensor in (weight, bias)]
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad_total: Tensor | None, grad_normed: Tensor | None, _: object) -> tuple[Any, ...]:
-    weight, total, stats = ctx.saved_tensors
-    if weight is None:
-        grad_normed = None
-    terms = [term if wanted else None for term, wanted in zip(ctx.terms, ctx.needs_input_grad, strict=False)]
-    wanted = ctx.needs_input_grad[MAX_TERMS : MAX_TERMS + 2]
-    norm_types = [
-        each if wants and grad_normed is not None else None for each, wants in zip(ctx.norm_types, wanted, strict=True)
-    ]
-
-    grads: dict[_Gradient | None, Tensor] = {}
-    if grad_normed is None and grad_total is not None:
-        grads[_Gradient(1.0, False, _TYPES.index(grad_total.dtype))] = grad_total
-    missing = [term for term in dict.fromkeys(terms) if term is not None and term not in grads]
-    norm: list[Tensor] = []
-    if grad_normed is not None or (grad_total is not None and missing):
-        described = ([term[field] for term in missing] for field in range(len(_Gradient._fields)))
-        backward = ops._residual_backward if takes_operator(grad_total, grad_normed) else _backward
-        found = backward(grad_total, grad_normed, weight, total, stats, ctx.rms, ctx.kernel, *described, *norm_types)
-        grads.update(zip(missing, found, strict=False))
-        norm = found[len(missing) :]
-    return (
-        *(grads.get(term) for term in terms),
-        *(None,) * (MAX_TERMS - len(terms)),
-        *(None if each is None else norm.pop(0) for each in norm_types),
-        *(None,) * 5,
+def _allocate_backward(tensors: BackwardInputs, options: BackwardOptions) -> BackwardOutputs:
+    like = tensors.grad_total if tensors.grad_normed is None else tensors.grad_normed
+    assert like is not None
+    shape = like.shape
+    return BackwardOutputs(
+        None if options.weight_type is None else like.new_empty(shape[-1], dtype=options.weight_type),
+        None if options.bias_type is None else like.new_empty(shape[-1], dtype=options.bias_type),
+        *[
+            like.new_empty(shape[-1] if is_bias else shape, dtype=TYPES[dtype])
+            for is_bias, dtype in zip(options.are_biases, options.types, strict=True)
+        ],
     )
 
 
-_Eager = define_forward(
-    "residual",
-    "(Tensor t0, Tensor? t1, Tensor? t2, Tensor? t3, Tensor? t4, Tensor? weight, Tensor? bias, float[] scales, "
-    "str kernel, float eps, bool rms, ScalarType? dtype) -> (Tensor, Tensor, Tensor)",
-    _forward,
-    _trace_forward,
-    _save,
-    _differentiate,
-)
-define_backward(
-    "residual",
-    "(Tensor? grad_total, Tensor? grad_normed, Tensor? weight, Tensor? total, Tensor? stats, bool rms, str kernel, "
-    "float[] scales, bool[] are_biases, int[] types, int? weight_type, int? bias_type) -> Tensor[]",
-    _backward,
-    _allocate_gradients,
-)
+def _launch_backward(grads: BackwardOutputs, tensors: BackwardInputs, options: BackwardOptions) -> None:
+    addends = (terms_of(grads), options.scales, options.kernel)
+    if tensors.grad_normed is None:
+        call(_add_backward_into, tensors.grad_total, *addends)
+    else:
+        norm = (tensors.weight, options.rms, tensors.total, tensors.stats)
+        call(_norm_backward_into, *norm, tensors.grad_normed, tensors.grad_total, *addends, grads.weight, grads.bias)
+
+
+forward = Pass("residual", _allocate, _launch, _save, _differentiate, private="stats", check_devices=_check_devices)
+backward = Pass("residual_backward", _allocate_backward, _launch_backward)

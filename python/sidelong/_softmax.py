@@ -6,8 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from sidelong import _kernels
-from sidelong._arguments import check_number, check_tensors
-from sidelong._library import call, ops
+from sidelong._arguments import autocast_addend, check_number, check_tensors
 from sidelong._sharding import Part, Split, is_sharded
 from sidelong._softmax_autograd import Options, apply_softmax
 
@@ -59,7 +58,7 @@ def _softmax_by_shards(
     return split.fill(out, split.join(apply_softmax(x, mask, sinks, False, options)))
 
 
-def _choose_kernel(
+def _describe_call(
     x: Tensor,
     *,
     scale: float = 1.0,
@@ -70,12 +69,13 @@ def _choose_kernel(
     sinks: Tensor | None = None,
     align: Align = "bottom_right",
     out: Tensor | None = None,
-) -> str:
+) -> _kernels.LibraryCall:
     check_tensors("softmax", {"x": x}, {"mask": mask, "sinks": sinks, "out": out})
-    return str(call(ops._softmax_kernel, x, mask, sinks, False, *make_options(scale, causal, window, softcap, align)))
+    options = make_options(scale, causal, window, softcap, align)
+    return _kernels.LibraryCall("softmax", (x, autocast_addend(mask, x), sinks, False, *options))
 
 
-_kernels.choosers[softmax] = _choose_kernel
+_kernels.describers[softmax] = _describe_call
 
 
 def make_options(

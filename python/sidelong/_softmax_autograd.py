@@ -1,19 +1,22 @@
-"""Masked softmax's allocation and autograd."""
+"""Masked softmax's two passes, and its forms with an `out`."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sidelong._arguments import check_like, check_same_device, is_traced, needs_grad
+from sidelong._arguments import autocast_addend, check_like, needs_grad
 from sidelong._library import call, ops
-from sidelong._operators import define_backward, define_forward, takes_operator
+from sidelong._operators import Gradients, Pass, is_traced
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    mask: Tensor | None
+    sinks: Tensor | None
 
 
 class Options(NamedTuple):
-    """What every softmax operator takes after its tensors."""
-
     scale: float
     softcap: float | None
     causal: bool
@@ -23,32 +26,59 @@ class Options(NamedTuple):
     kernel: str
 
 
-_OPTIONS_SCHEMA = "float scale, float? softcap, bool causal, SymInt? left, SymInt? right, bool top_left, str kernel"
+class Outputs(NamedTuple):
+    out: Tensor
+    sink_weights: Tensor | None
+
+
+class BackwardInputs(NamedTuple):
+    x: Tensor | None  # only under a soft cap
+    out: Tensor
+    sink_weights: Tensor | None
+    grad_out: Tensor
+
+
+class BackwardOutputs(NamedTuple):
+    x: Tensor | None
+    mask: Tensor | None  # at x's shape
+    sinks: Tensor | None  # for each row
+
+
+_forward_into = ops._softmax_into.default
+_backward_into = ops._softmax_backward_into.default
 
 
 def apply_softmax(
     x: Tensor, mask: Tensor | None, sinks: Tensor | None, true_hides: bool, options: Options, out: Tensor | None = None
 ) -> Tensor:
-    arguments = (x, mask, sinks, true_hides, *options)
-    traced = is_traced(x, mask, sinks, out)
-    if not traced and not needs_grad(x, mask, sinks, out):
-        result = _new_like(x) if out is None else out
-        call(ops._softmax_into.default, _by_rows(x), *arguments[1:], result, None)
-        if out is not None:
-            torch.autograd.graph.increment_version(out)
-        return result
+    tensors = Inputs(x, autocast_addend(mask, x), sinks)
+    if out is None:
+        return forward(tensors, true_hides, options)[0]
 
+    traced = is_traced((*tensors, out))
+    if not traced and not needs_grad(*tensors, out):
+        _launch(Outputs(out, None), tensors, true_hides, options)
+        torch.autograd.graph.increment_version(out)
+        return out
     if out is x and options.softcap is not None and needs_grad(x):
         raise ValueError("softmax: out must not be x under softcap when x needs a gradient, got x")
     if out is x and not traced:
         base = x if x._base is None else x._base
         if base.is_leaf and base.requires_grad:
             raise ValueError("softmax: out must not be a leaf that needs a gradient, or a view of one, got x")
-        return _InPlace.apply(*arguments)
-    if out is not None:
-        check_like("softmax", "out", out, x.shape, x.dtype, x.device)
-    result = (ops._softmax if traced else _Eager.apply)(*arguments)[0]
-    return result if out is None else out.copy_(result)
+        return _InPlace.apply(*tensors, (true_hides, options))
+    check_like("softmax", "out", out, x.shape, x.dtype, x.device)
+    return out.copy_(forward(tensors, true_hides, options)[0])
+
+
+def softmax_gradient(out: Tensor, grad_out: Tensor, options: Options, overwrite: bool) -> Tensor:
+    """The gradient of `x` alone, with no soft cap. With `overwrite` it may be written into `grad_out`."""
+    tensors = BackwardInputs(None, out, None, grad_out)
+    if overwrite and grad_out.is_contiguous() and not is_traced(tensors) and not needs_grad(*tensors):
+        backward.into(BackwardOutputs(grad_out, None, None), tensors, options, ["x"], None)
+        return grad_out
+    grad_x, _, _ = backward(tensors, options, ["x"], None)
+    return grad_x
 
 
 def _new_like(x: Tensor) -> Tensor:
@@ -60,90 +90,78 @@ def _by_rows(x: Tensor) -> Tensor:
     return x.contiguous() if x.dim() > 0 and x.stride(-1) > 1 else x
 
 
-def _new_sink_weights(x: Tensor, sinks: Tensor | None) -> Tensor:
-    return x.new_empty(0 if sinks is None else (*x.shape[:-1], 1), dtype=torch.float32)
+def _new_sink_weights(tensors: Inputs) -> Tensor | None:
+    return None if tensors.sinks is None else tensors.x.new_empty((*tensors.x.shape[:-1], 1), dtype=torch.float32)
 
 
-def _forward(x: Tensor, mask: Tensor | None, sinks: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    out, sink_weights = _new_like(x), _new_sink_weights(x, sinks)
-    call(ops._softmax_into.default, _by_rows(x), mask, sinks, *rest, out, None if sinks is None else sink_weights)
-    return out, sink_weights
+def _allocate(tensors: Inputs, true_hides: bool, options: Options, *, for_backward: bool = True) -> Outputs:
+    return Outputs(_new_like(tensors.x), _new_sink_weights(tensors) if for_backward else None)
 
 
-def _trace_forward(x: Tensor, mask: Tensor | None, sinks: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
-    check_same_device("softmax", {"x": x, "mask": mask, "sinks": sinks})
-    return _new_like(x), _new_sink_weights(x, sinks)
+def _launch(outputs: Outputs, tensors: Inputs, true_hides: bool, options: Options) -> None:
+    call(_forward_into, _by_rows(tensors.x), tensors.mask, tensors.sinks, true_hides, *options, *outputs)
 
 
-def _allocate_gradients(x: Tensor | None, out: Tensor, sink_weights: Tensor, *rest: Any) -> list[Tensor]:
-    """Those of x, of the mask at x's shape, and of the sinks for each row; empty where not wanted."""
-    *_, wants_x, mask_type, wants_sinks = rest
-    return [
-        _new_like(out) if wants_x else out.new_empty(0),
-        out.new_empty(0 if mask_type is None else out.shape, dtype=mask_type),
-        torch.empty_like(sink_weights) if wants_sinks else out.new_empty(0),
-    ]
+def _save(ctx: Any, outputs: Outputs, tensors: Inputs, true_hides: bool, options: Options) -> None:
+    x, mask, sinks = tensors
+    ctx.save_for_backward(x if options.softcap is not None and x.requires_grad else None, *outputs)
+    ctx.options = options
+    if mask is not None:
+        ctx.mask_shape, ctx.mask_type = mask.shape, mask.dtype
+    if sinks is not None:
+        ctx.sinks_type = sinks.dtype
 
 
-def _backward(x: Tensor | None, out: Tensor, sink_weights: Tensor, grad_out: Tensor, *rest: Any) -> list[Tensor]:
-    *options, wants_x, mask_type, wants_sinks = rest
-    grads = _allocate_gradients(x, out, sink_weights, *rest)
-    wanted = (wants_x, mask_type is not None, wants_sinks)
-    outputs = (grad if wants else None for grad, wants in zip(grads, wanted, strict=True))
-    weights = sink_weights if wants_sinks else None
-    call(ops._softmax_backward_into.default, x, out, weights, _by_rows(grad_out), *options, *outputs)
-    return grads
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    x, mask, sinks, _, *ctx.options = inputs
-    ctx.save_for_backward(x if Options(*ctx.options).softcap is not None and x.requires_grad else None, *output)
-    ctx.mask = None if mask is None else (mask.shape, mask.dtype)
-    ctx.sinks_type = None if sinks is None else sinks.dtype
-
-
-def _differentiate(ctx: Any, grad_out: Tensor, *_: object) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, wanted: list[str], grad_out: Tensor | None) -> Gradients:
+    if grad_out is None:
+        return {}
     x, out, sink_weights = ctx.saved_tensors
-    wants_x, wants_mask, wants_sinks = ctx.needs_input_grad[:3]
     mask_type = None
-    if wants_mask:
-        mask_type = ctx.mask[1] if ctx.mask[0] == out.shape else torch.float32  # float32 while there is a sum to take
-    backward = ops._softmax_backward if takes_operator(grad_out, out) else _backward
-    grad_x, grad_mask, grad_sinks = backward(
-        x, out, sink_weights, grad_out, *ctx.options, wants_x, mask_type, wants_sinks
+    if "mask" in wanted:
+        mask_type = ctx.mask_type if ctx.mask_shape == out.shape else torch.float32  # while there is a sum to take
+    tensors = BackwardInputs(x, out, sink_weights if "sinks" in wanted else None, grad_out)
+    grad_x, grad_mask, grad_sinks = backward(tensors, ctx.options, wanted, mask_type)
+    if grad_mask is not None:
+        grad_mask = grad_mask.sum_to_size(ctx.mask_shape).to(ctx.mask_type)
+    if grad_sinks is not None:
+        grad_sinks = grad_sinks.sum_to_size(out.shape[-3], 1, 1).flatten().to(ctx.sinks_type)
+    return {"x": grad_x, "mask": grad_mask, "sinks": grad_sinks}
+
+
+def _allocate_backward(
+    tensors: BackwardInputs, options: Options, wanted: list[str], mask_type: torch.dtype | None
+) -> BackwardOutputs:
+    out = tensors.out
+    return BackwardOutputs(
+        _new_like(out) if "x" in wanted else None,
+        out.new_empty(out.shape, dtype=mask_type) if "mask" in wanted else None,
+        out.new_empty((*out.shape[:-1], 1), dtype=torch.float32) if "sinks" in wanted else None,
     )
-    return (
-        grad_x if wants_x else None,
-        grad_mask.sum_to_size(ctx.mask[0]).to(ctx.mask[1]) if wants_mask else None,
-        grad_sinks.sum_to_size(out.shape[-3], 1, 1).flatten().to(ctx.sinks_type) if wants_sinks else None,
-        *(None,) * (1 + len(Options._fields)),
-    )
+
+
+def _launch_backward(grads: BackwardOutputs, tensors: BackwardInputs, options: Options, *_: object) -> None:
+    x, out, sink_weights, grad_out = tensors
+    call(_backward_into, x, out, sink_weights, _by_rows(grad_out), *options, *grads)
+
+
+forward = Pass("softmax", _allocate, _launch, _save, _differentiate, private="sink_weights")
+backward = Pass("softmax_backward", _allocate_backward, _launch_backward)
 
 
 class _InPlace(torch.autograd.Function):
+    """The eager forward pass with `x` for its output."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor | None, sinks: Tensor | None, *rest: Any) -> Tensor:
-        sink_weights = _new_sink_weights(x, sinks)
-        call(ops._softmax_into.default, x, mask, sinks, *rest, x, None if sinks is None else sink_weights)
+    def forward(
+        ctx: Any, x: Tensor, mask: Tensor | None, sinks: Tensor | None, options: tuple[bool, Options]
+    ) -> Tensor:
+        tensors = Inputs(x, mask, sinks)
+        outputs = Outputs(x, _new_sink_weights(tensors))
+        _launch(outputs, tensors, *options)
         ctx.mark_dirty(x)
-        _save(ctx, (x, mask, sinks, *rest), (x, sink_weights))
+        _save(ctx, outputs, tensors, *options)
         return x
 
-    backward = staticmethod(_differentiate)
-
-
-_Eager = define_forward(
-    "softmax",
-    f"(Tensor x, Tensor? mask, Tensor? sinks, bool true_hides, {_OPTIONS_SCHEMA}) -> (Tensor, Tensor)",
-    _forward,
-    _trace_forward,
-    _save,
-    _differentiate,
-)
-define_backward(
-    "softmax",
-    f"(Tensor? x, Tensor out, Tensor sink_weights, Tensor grad_out, {_OPTIONS_SCHEMA}, bool wants_x, "
-    "ScalarType? mask_type, bool wants_sinks) -> Tensor[]",
-    _backward,
-    _allocate_gradients,
-)
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        return forward.gradients(ctx, [grad_out])

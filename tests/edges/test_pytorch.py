@@ -31,7 +31,7 @@ def test_compiles_for_graphs_of_any_size(each_device):
         inputs = some_inputs(each_device, count=count, points=points)
         with torch.compiler.set_stance(stance):
             found, _ = run("edge_attention", inputs, function=compiled)
-        torch.testing.assert_close(found, run("edge_attention", inputs, function=all_five)[0], atol=0.1, rtol=0.02)
+        assert_same_bits(found, run("edge_attention", inputs, function=all_five)[0])
 
 
 def test_compiles_with_inductor_around_a_sort(each_device):
@@ -47,7 +47,8 @@ def test_opcheck(each_device, operation):
     inputs = some_inputs(each_device, operation)
     edges = inputs.pop("edges")
     tensors = {name: x.requires_grad_(name != "keep") for name, x in inputs.items()}
-    report = torch.library.opcheck(torch.ops.sidelong._edge_operation, tuple(prepare(operation, edges, tensors, {})))
+    tensors, options = prepare(operation, edges, tensors, {})
+    report = torch.library.opcheck(torch.ops.sidelong._edge_operation, (*tensors, *options))
     assert set(report.values()) == {"SUCCESS"}
 
 

@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import sidelong
+from sidelong._pair_attention_autograd import Form, Options
 from support import assert_same_bits, differentiate
 from support.pair_attention import check, make_inputs, random_grads
 
@@ -83,7 +84,9 @@ def test_opcheck(each_device, return_lse):
     inputs = full_inputs(each_device, queries=20)
     inputs["pair_bias"] = inputs["pair_bias"][0, 0]
     tensors = [inputs[name].requires_grad_() for name in NAMES]
-    report = torch.library.opcheck(torch.ops.sidelong._pair_attention, (*tensors, None, False, "", return_lse))
+    report = torch.library.opcheck(
+        torch.ops.sidelong._pair_attention, (*tensors, *Options(None, False, ""), *Form(return_lse))
+    )
     assert set(report.values()) == {"SUCCESS"}
 
 

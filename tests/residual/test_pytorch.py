@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import sidelong
+from sidelong._residual_autograd import Inputs, Options
 from support import assert_same_bits, differentiate
 from support.residual import check, make_inputs, ours, random_grads
 
@@ -57,7 +58,7 @@ def test_compiles_once_for_all_lengths(each_device, norm):
 
 def test_opcheck(each_device):
     x, y, bias, weight = (each_device.randn(*shape).requires_grad_() for shape in ((3, 8), (3, 8), (8,), (8,)))
-    arguments = (x, y, bias, None, None, weight, None, [1.0, 0.5, 2.0], "", 1e-5, False, None)
+    arguments = (*Inputs(weight, None, x, y, bias), *Options([1.0, 0.5, 2.0], "", x.dtype, x.dtype, 1e-5))
     assert set(torch.library.opcheck(torch.ops.sidelong._residual, arguments).values()) == {"SUCCESS"}
 
 

@@ -3,8 +3,11 @@
 from torch import Tensor
 
 from sidelong._arguments import autocast_type
+from sidelong._expanded_bias import unexpand
 
 
 def as_pair_bias(bias: Tensor, q: Tensor) -> Tensor:
     """In a type that `pair_attention` takes with this `q`."""
-    return bias if bias.dtype == (autocast_type(q) or q.dtype) else bias.float()
+    if bias.dtype == (autocast_type(q) or q.dtype):
+        return bias
+    return unexpand(bias, q).float()  # a cast would fill in the expanded rows

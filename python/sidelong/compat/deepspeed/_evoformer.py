@@ -7,9 +7,17 @@ from torch import Tensor
 
 from sidelong import _kernels
 from sidelong._arguments import check_tensors
-from sidelong._library import call, ops
-from sidelong._pair_attention import pair_attention
-from sidelong._pair_attention_autograd import Inputs, allows_tf32
+from sidelong._pair_attention import attend
+from sidelong._pair_attention_autograd import (
+    BackwardInputs,
+    BackwardOutputs,
+    Form,
+    Inputs,
+    Options,
+    Outputs,
+    backward,
+    forward,
+)
 
 
 def DS4Sci_EvoformerAttention(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[Tensor | None]) -> Tensor:
@@ -25,7 +33,10 @@ def DS4Sci_EvoformerAttention(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[
         raise ValueError(f"{name}: biases must hold at most a key mask and a pair bias, got {len(biases)} items")
     key_mask, pair_bias = (*biases, None, None)[:2]
     q, k, v = _heads_first(name, Q=Q, K=K, V=V)
-    return pair_attention(q, k, v, pair_bias, key_mask).transpose(-2, -3)
+    out = attend(
+        q, k, v, pair_bias, key_mask, gate=None, scale=None, empty="zero", form=Form(queries_outside_heads=True)
+    )
+    return out.transpose(-2, -3)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bias1: Tensor, bias2: Tensor, o: Tensor, lse: Tensor) -> None:
@@ -37,8 +48,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias1: Tensor, bias2: Tensor, o: 
     check_tensors("attention", {"bias1": bias1, "bias2": bias2, "lse": lse}, {})
     q, k, v, out = _heads_first("attention", q=q, k=k, v=v, o=o)
     stats = None if lse.numel() == 0 else _as_stats("attention", lse, q)
-    call(ops._pair_attention_into.default, *_inputs(q, k, v, bias1, bias2), allows_tf32(q), out, stats, None)
-    torch.autograd.graph.increment_version([o, lse])
+    forward.into(Outputs(out, None, stats), _inputs(q, k, v, bias1, bias2), _options(), Form(short_stats=True))
 
 
 def attention_bwd(
@@ -63,25 +73,11 @@ def attention_bwd(
     """
     name = "attention_bwd"
     check_tensors(name, {"lse": lse, "bias1": bias1, "bias2": bias2, "gb1": gb1, "gb2": gb2}, {})
-    q, k, v, out, grad_out, *grads = _heads_first(name, q=q, k=k, v=v, o=o, go=go, gq=gq, gk=gk, gv=gv)
-    inputs = _inputs(q, k, v, bias1, bias2)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    stats = _as_stats(name, lse, q)
-    call(
-        ops._pair_attention_backward_into.default,
-        *inputs,
-        allows_tf32(q),
-        deterministic,
-        out,
-        stats,
-        grad_out,
-        None,
-        *grads,
-        _present(gb2),
-        _present(gb1),
-        None,
-    )
-    torch.autograd.graph.increment_version([gq, gk, gv, gb1, gb2])
+    q, k, v, out, grad_out, gq, gk, gv = _heads_first(name, q=q, k=k, v=v, o=o, go=go, gq=gq, gk=gk, gv=gv)
+    tensors = BackwardInputs(*_inputs(q, k, v, bias1, bias2), out, _as_stats(name, lse, q), grad_out, grad_lse=None)
+    grads = BackwardOutputs(gq, gk, gv, pair_bias=_present(gb2), key_mask=_present(gb1), gate=None)
+    wanted = [name for name, grad in grads._asdict().items() if grad is not None]
+    backward.into(grads, tensors, _options(), wanted, True)
 
 
 def _present(tensor: Tensor) -> Tensor | None:
@@ -89,7 +85,11 @@ def _present(tensor: Tensor) -> Tensor | None:
 
 
 def _inputs(q: Tensor, k: Tensor, v: Tensor, bias1: Tensor, bias2: Tensor) -> Inputs:
-    return Inputs(q, k, v, _present(bias2), _present(bias1), None, None, False, _kernels.forced)
+    return Inputs(q, k, v, pair_bias=_present(bias2), key_mask=_present(bias1), gate=None)
+
+
+def _options() -> Options:
+    return Options(scale=None, empty_is_mean=False, kernel=_kernels.forced)
 
 
 def _heads_first(call: str, **tensors: Tensor) -> list[Tensor]:

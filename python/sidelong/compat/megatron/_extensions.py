@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from sidelong._arguments import check_tensors
-from sidelong._library import call, ops
 from sidelong._softmax import make_options
-from sidelong._softmax_autograd import apply_softmax
+from sidelong._softmax_autograd import apply_softmax, softmax_gradient
 
 Scale = float | Tensor  # Megatron passes a 0-dimensional CPU tensor
 
@@ -31,15 +30,7 @@ def _make_module(name: str, *, causal: bool = False, masked: bool = False, overw
 
     def backward(dy: Tensor, y: Tensor, scale: Scale) -> Tensor:
         check_tensors(name, {"dy": dy, "y": y}, {})
-        options = make_options(float(scale), causal)
-        if torch.is_grad_enabled() and (dy.requires_grad or y.requires_grad):
-            return ops._softmax_backward(None, y, y.new_empty(0), dy, *options, True, None, False)[0]
-        overwrite = overwrite_grad and dy.is_contiguous()
-        dx = dy if overwrite else torch.empty_like(y)
-        call(ops._softmax_backward_into.default, None, y, None, dy, *options, dx, None, None)
-        if overwrite:
-            torch.autograd.graph.increment_version(dy)
-        return dx
+        return softmax_gradient(y, dy, make_options(float(scale), causal), overwrite_grad)
 
     module = module_from_spec(ModuleSpec(name, None, origin=__name__))
     vars(module).update(forward=forward_with_mask if masked else forward, backward=backward)
