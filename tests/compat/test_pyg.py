@@ -1,25 +1,19 @@
+"""`TransformerConv` beside PyG's own layer."""
+
+import copy
+import pickle
+
 import pytest
 import torch
 
 from sidelong import Edges
-from sidelong._cli.bench.edges import import_pyg
-from sidelong.compat.pyg import TransformerConv
-
-pyg = import_pyg()
+from sidelong.compat.pyg import TransformerConv, calls
+from support.pyg import make_graph, make_pair, pyg
 
 
-def make_pair(device, *arguments, **options):
-    theirs = pyg.nn.TransformerConv(*arguments, **options).to(device)
-    ours = TransformerConv(*arguments, **options).to(device)
-    ours.load_state_dict(theirs.state_dict())
-    theirs.load_state_dict(ours.state_dict())
-    return ours, theirs
-
-
-def make_graph(device, sources=40, targets=40):
-    """With a hub, and with the last targets bare."""
-    target = torch.cat([torch.randint(targets - 3, (200,)), torch.zeros(600, dtype=torch.int64)])
-    return torch.stack([torch.randint(sources, (800,)), target]).to(device)
+@pytest.fixture(autouse=True)
+def uncounted():
+    calls.clear()
 
 
 def results_of(layer, x, edge_index, edge_attr):
@@ -47,6 +41,7 @@ def test_equals_pygs_layer(each_device, options, channels):
     edge_attr = torch.randn(800, 5, device=device, requires_grad=True) if "edge_dim" in options else None
     arguments = (x, make_graph(device), edge_attr)
     torch.testing.assert_close(results_of(ours, *arguments), results_of(theirs, *arguments), atol=1e-4, rtol=1e-4)
+    assert calls == {"edge_attention": 1}
 
 
 def test_other_forms_of_the_inputs(each_device):
@@ -75,11 +70,121 @@ def test_dropout_drops_what_pygs_does(each_device):
     assert not torch.allclose(ours(x, edge_index), outputs[0])
 
 
-def test_what_it_cannot_do_is_an_error():
+def test_it_is_pygs_layer_with_the_same_initial_weights():
+    layers = []
+    for kind in (TransformerConv, pyg.nn.TransformerConv):
+        torch.manual_seed(0)
+        layers.append(kind((6, 5), 4, heads=2, edge_dim=3, beta=True))
+    assert isinstance(layers[0], pyg.nn.TransformerConv)
+    assert repr(layers[0]) == repr(layers[1])
+    torch.testing.assert_close(layers[0].state_dict(), layers[1].state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("reason", "options", "dtype"),
+    [
+        ("aggr", {"aggr": "max"}, torch.float32),
+        ("aggr", {"aggr": pyg.nn.MeanAggregation()}, torch.float32),
+        ("decomposed_layers", {"decomposed_layers": 2, "out_channels": 2}, torch.float32),
+        ("features", {}, torch.float64),
+        ("out_channels", {"out_channels": 1025}, torch.float32),
+    ],
+)
+def test_what_the_kernels_cannot_express_takes_pygs_path(reason, options, dtype):
+    options = {"out_channels": 4} | options
+    ours, theirs = (layer.to(dtype) for layer in make_pair("cpu", 6, **options))
+    arguments = ((torch.randn(40, 6, dtype=dtype, requires_grad=True),), make_graph("cpu"), None)
+    torch.testing.assert_close(results_of(ours, *arguments), results_of(theirs, *arguments))
+    assert calls == {f"pyg:{reason}": 1}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_adjacency(layout):
+    ours, theirs = make_pair("cpu", 6, 4, heads=2)
+    x, adjacency = torch.randn(40, 6), (torch.rand(40, 40) < 0.2).float().to_sparse(layout=layout)
+    torch.testing.assert_close(ours(x, adjacency), theirs(x, adjacency))
+    assert calls == {"pyg:sparse": 1}
+
+
+@pytest.mark.parametrize("step", ["propagate", "message", "aggregate"])
+@pytest.mark.parametrize("kind", ["pre_hook", "hook"])
+def test_a_hook_runs_until_it_is_removed(step, kind):
+    layer, seen = TransformerConv(6, 4), []
+    handle = getattr(layer, f"register_{step}_forward_{kind}")(lambda *_: seen.append(step))
     x, edge_index = torch.randn(40, 6), make_graph("cpu")
-    with pytest.raises(ValueError, match="aggr must be 'add' or 'sum', got 'max'"):
-        TransformerConv(6, 4, aggr="max")
+    hooked = layer(x, edge_index)
+    handle.remove()
+    torch.testing.assert_close(layer(x, edge_index), hooked)
+    assert seen == [step]
+    assert calls == {"pyg:hooks": 1, "edge_attention": 1}
+
+
+def test_a_subclass_keeps_the_kernels_unless_it_replaces_a_step():
+    class Renamed(TransformerConv):
+        pass
+
+    class Doubled(TransformerConv):
+        def update(self, inputs):
+            return 2 * inputs
+
+    class Tripled(TransformerConv):
+        def propagate(self, *arguments, **options):
+            return 3 * super().propagate(*arguments, **options)
+
+    _, theirs = make_pair("cpu", 6, 4, root_weight=False)
+    x, edge_index = torch.randn(40, 6), make_graph("cpu")
+    for factor, kind in enumerate((Renamed, Doubled, Tripled), 1):
+        layer = kind(6, 4, root_weight=False)
+        layer.load_state_dict(theirs.state_dict())
+        torch.testing.assert_close(layer(x, edge_index), factor * theirs(x, edge_index))
+    assert calls == {"edge_attention": 1, "pyg:override": 2}
+
+
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+@pytest.mark.parametrize("edge_dim", [5, None])
+def test_padded_edges_give_the_same_on_both_paths(each_device, flow, edge_dim):
+    device = each_device.device
+    layer = TransformerConv(6, 4, heads=2, edge_dim=edge_dim, flow=flow).to(device)
+    edges = Edges.from_neighbors(torch.randint(-1, 9, (9, 7), device=device), 9)
+    edge_attr = torch.randn((9, 7, 5) if edge_dim else (4,), device=device, requires_grad=True)
+    arguments = (layer, (torch.randn(9, 6, device=device, requires_grad=True),), edges, edge_attr)
+    fused = results_of(*arguments)
+    layer.register_message_forward_hook(lambda *_: None)
+    torch.testing.assert_close(results_of(*arguments), fused, atol=1e-4, rtol=1e-4)
+    assert calls == {"edge_attention": 1, "pyg:hooks": 1}
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+def test_copies_keep_the_kernels(duplicate):
+    ours, theirs = make_pair("cpu", 6, 4)
+    x, edge_index = torch.randn(40, 6), make_graph("cpu")
+    torch.testing.assert_close(duplicate(ours)(x, edge_index), theirs(x, edge_index))
+    assert calls == {"edge_attention": 1}
+
+
+@pytest.mark.parametrize("sorted_first", [True, False])
+def test_compiled_code_runs_the_kernels(each_device, sorted_first):
+    ours, theirs = make_pair(each_device.device, 6, 4, heads=2, beta=True)
+    x, edge_index = torch.randn(40, 6, device=each_device.device), make_graph(each_device.device)
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=sorted_first, backend=backend)
+    out = compiled(x, Edges.from_edge_index(edge_index, 40, 40) if sorted_first else edge_index)
+    torch.testing.assert_close(out, theirs(x, edge_index))
+    assert "sidelong" in "".join(graphs)
+
+
+def test_bad_input_is_an_error():
+    x, edge_index = torch.randn(40, 6), make_graph("cpu")
+    with pytest.raises(ValueError, match=r"dropout must be from 0 to 1, got -0\.5"):
+        TransformerConv(6, 4, dropout=-0.5)
     with pytest.raises(ValueError, match="edge_attr must be given"):
         TransformerConv(6, 4, edge_dim=2)(x, edge_index)
-    with pytest.raises(ValueError, match=r"edge_index must be a dense int32 or int64 tensor, got torch\.sparse_coo"):
-        TransformerConv(6, 4)(x, torch.eye(40).to_sparse())
+    with pytest.raises(TypeError, match="x must be a tensor, got NoneType"):
+        TransformerConv(6, 4)(None, edge_index)

@@ -1,0 +1,89 @@
+"""What every subclass of a PyG layer shares: the choice between sidelong's kernels and PyG's own path."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MessagePassing, SumAggregation
+from torch_geometric.utils import is_sparse
+
+from sidelong import Edges
+
+_MOST_CHANNELS = 1024  # the limit of the kernels over edges
+
+# The kernels do all of these steps at once, so they can run neither a replacement for one nor a hook on one.
+_STEPS = ("propagate", "message", "aggregate", "update", "edge_updater", "edge_update")
+_HOOKS = tuple(
+    f"_{step}_forward_{kind}"
+    for step in ("propagate", "message", "aggregate", "edge_update")
+    for kind in ("pre_hooks", "hooks")
+)
+
+
+class FusedMessagePassing(MessagePassing):  # type: ignore[misc]
+    """A layer lists this base first and PyG's layer second, and asks `_reason_for_pyg` in its `forward`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # PyG replaces a class's `propagate` by generated code that ignores explanation masks, and keeps the one it
+        # replaced for explainers. A subclass that inherited generated code would keep that, and never be explained.
+        super().__init_subclass__(**options)
+        for step in ("propagate", "edge_updater"):
+            if _is_pygs(getattr(cls, step)):
+                setattr(cls, step, getattr(MessagePassing, step))
+
+    def _reason_for_pyg(self, x: Tensor, edge_index: Any) -> str | None:
+        """Why this call must take PyG's path, or None if the kernels can run it."""
+        if self.explain:
+            return "explain"
+        if any(getattr(self, hooks) for hooks in _HOOKS):
+            return "hooks"
+        if not all(_is_pygs(getattr(self, step)) for step in _STEPS):
+            return "override"
+        if type(self.aggr_module) is not SumAggregation:
+            return "aggr"
+        if self.decomposed_layers != 1:
+            return "decomposed_layers"
+        if x.dtype == torch.float64 or x.dim() != 2 or x.device.type not in ("cpu", "cuda"):
+            return "features"
+        if self.out_channels > _MOST_CHANNELS:
+            return "out_channels"
+        if isinstance(edge_index, Edges):
+            return None
+        if is_sparse(edge_index):
+            return "sparse"
+        return "export" if torch.jit.is_tracing() or _is_exporting() else None
+
+    def _as_pygs(self, layer_class: type) -> Any:
+        """PyG's own layer, sharing this one's parameters and hooks."""
+        layer: Any = object.__new__(layer_class)
+        # After an explanation, PyG leaves a `propagate` that is bound to this layer among its attributes.
+        layer.__setstate__({name: value for name, value in vars(self).items() if name != "propagate"})
+        return layer
+
+
+class Unpadded:
+    """An `Edges` as PyG's path takes it: a `[2, edges]` tensor without the pads."""
+
+    def __init__(self, edges: Edges, flow: str) -> None:
+        target, source = edges.target, edges.source
+        self._real = target >= 0
+        ends = [source, target] if flow == "source_to_target" else [target, source]
+        self.edge_index = torch.stack(ends)[:, self._real]
+
+    def select(self, per_edge: Tensor) -> Tensor:
+        return per_edge[self._real]
+
+    def pad(self, per_edge: Tensor) -> Tensor:
+        return per_edge.new_zeros(*self._real.shape, *per_edge.shape[1:]).index_put((self._real,), per_edge)
+
+
+def _is_pygs(step: Callable[..., Any]) -> bool:
+    """Whether PyG wrote or generated this method. It names a generated module after the class and the method."""
+    return step.__module__.startswith("torch_geometric.") or step.__module__.endswith(("_propagate", "_edge_updater"))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Before PyTorch 2.14, `torch.compile` takes a direct call of `is_exporting` for True."""
+    return torch.compiler.is_exporting()
