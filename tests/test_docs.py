@@ -1,12 +1,11 @@
 """The manual's Python samples run."""
 
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
-from sidelong.compat import megatron
+from support.installs import undoing_megatron_install
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = {
@@ -18,8 +17,5 @@ SAMPLES = {
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_sample(name):
-    try:
+    with undoing_megatron_install():
         exec(SAMPLES[name], {})
-    finally:
-        for module in megatron.__all__:
-            sys.modules.pop(module, None)

@@ -1,12 +1,15 @@
 import importlib
 import pickle
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from sidelong.compat import megatron
 from support import differentiate
+from support.installs import undoing_megatron_install
 from support.softmax import check, compare
 
 NAMES = [name for name in megatron.__all__ if name.endswith("_cuda")]
@@ -17,9 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:::megatron")
 def clean_imports(monkeypatch):
     # Some megatron-core releases name torch.jit.script on import, and some PyTorch releases lack it.
     monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
-    yield
-    for name in NAMES:
-        sys.modules.pop(name, None)
+    importlib.import_module("megatron.core.transformer.dot_product_attention")
+    with undoing_megatron_install():
+        yield
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -77,6 +80,16 @@ def test_megatrons_own_module_takes_its_fused_path(each_device, mask_type, monke
     ].float().norm()
 
 
+def test_megatrons_autograd_functions_call_the_extension_modules(each_device):
+    from megatron.core.fusions.fused_softmax import ScaledMaskedSoftmax, ScaledUpperTriangMaskedSoftmax
+
+    megatron.install()
+    inputs = {"x": each_device.randn(3, 33, 33), "scale": 0.25, "causal": True}
+    check(inputs, function=lambda x, scale, **_: ScaledUpperTriangMaskedSoftmax.apply(x, scale))
+    inputs = {"x": each_device.randn(2, 3, 33, 33), "scale": 0.25, "mask": each_device.chance(0.8, 2, 1, 33, 33)}
+    check(inputs, function=lambda x, scale, mask: ScaledMaskedSoftmax.apply(x, ~mask, scale))
+
+
 def test_subclass_has_no_gate_and_applies_every_mask(each_device, monkeypatch):
     layer = make_layer(megatron.FusedScaleMaskSoftmax, "causal", window_size=(4500, 0))
     layer = pickle.loads(pickle.dumps(layer))
@@ -84,3 +97,115 @@ def test_subclass_has_no_gate_and_applies_every_mask(each_device, monkeypatch):
     inputs = {"x": each_device.randn(1, 3, 5, 5001), "mask": each_device.chance(0.8, 1, 1, 5, 5001)}
     inputs |= {"sinks": each_device.randn(3), "scale": 0.125, "causal": True, "window": (4500, 0)}
     check(inputs, function=lambda x, mask, sinks, **_: layer(x, ~mask, sinks))
+
+
+@pytest.fixture
+def make_attention(each_device, monkeypatch):
+    """Builds Megatron's `DotProductAttention` for one process, with no process group, on either device."""
+    from megatron.core import parallel_state
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+    from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.transformer_config import TransformerConfig
+
+    device = each_device.device
+    buffer = SimpleNamespace(get_tensor=lambda shape, dtype, _: torch.empty(shape, dtype=dtype, device=device))
+    monkeypatch.setattr(parallel_state, "get_global_memory_buffer", lambda: buffer)
+    ones = torch.ones
+    if device == "cpu":  # Megatron makes its masks with device="cuda"
+        monkeypatch.setattr(torch, "ones", lambda *shape, **options: ones(*shape, **options | {"device": "cpu"}))
+
+    def make(mask_type, **options):
+        config = TransformerConfig(num_layers=3, hidden_size=64, num_attention_heads=4, attention_dropout=0, **options)
+        groups = SimpleNamespace(tp=SimpleNamespace(size=lambda: 1))
+        with monkeypatch.context() as patch:
+            if device == "cpu":
+                patch.setattr(torch.cuda, "current_device", lambda: device)
+            layer = DotProductAttention(config, 3, AttnMaskType[mask_type], "self", pg_collection=groups)
+        config.sequence_parallel = True  # its dropout then needs no tracker of GPU random states
+        return layer
+
+    return make
+
+
+def make_mask(kind, queries, keys):
+    """True hides a key."""
+    key, query = torch.arange(keys), torch.arange(keys - queries, keys)[:, None]
+    bound = torch.tensor([keys - 9, 7]).view(2, 1, 1, 1)
+    masks = {"padding": (key >= bound).expand(-1, -1, queries, -1), "prefix": (key > query) & (key >= bound)}
+    return masks.get(kind)
+
+
+def attend(layer, inputs, grad):
+    leaves = [x.clone().requires_grad_() for x in inputs[:3]]
+    out = layer(*leaves, inputs[3])
+    return out, *torch.autograd.grad(out, [*leaves, *layer.parameters()], grad)
+
+
+@pytest.mark.parametrize("queries", [32, 1])
+@pytest.mark.parametrize(
+    ("mask_type", "mask", "options"),
+    [
+        ("causal", None, {}),
+        ("causal", None, {"window_size": (4, 0)}),
+        ("causal", None, {"window_size": (4, 2)}),
+        ("causal", "prefix", {"window_size": (4, 0)}),
+        ("causal", "prefix", {}),
+        ("causal", None, {"softmax_type": "off-by-one"}),
+        ("causal", "prefix", {"softmax_type": "learnable", "init_method_std": 2.0}),
+        ("causal", None, {"apply_query_key_layer_scaling": True}),
+        ("padding", "padding", {}),
+        ("no_mask", None, {}),
+    ],
+)
+def test_dot_product_attention_equals_its_unfused_path(
+    each_device, make_attention, monkeypatch, mask_type, mask, options, queries
+):
+    unfused = make_attention(mask_type, **options)
+    megatron.install()
+    ours = make_attention(mask_type, **options)
+    ours.load_state_dict(unfused.state_dict())
+    assert isinstance(ours.scale_mask_softmax, megatron.FusedScaleMaskSoftmax)
+    assert not isinstance(unfused.scale_mask_softmax, megatron.FusedScaleMaskSoftmax)
+    ours.scale_mask_softmax = pickle.loads(pickle.dumps(ours.scale_mask_softmax))
+    monkeypatch.setattr(ours.scale_mask_softmax, "forward_torch_softmax", lambda *_: pytest.fail("it is unfused"))
+
+    q, k, v = (each_device.randn(length, 2, 4, 16, dtype=torch.float32) for length in (queries, 32, 32))
+    inputs = (q, k, v, None if mask is None else make_mask(mask, queries, 32).to(q.device))
+    grad = torch.randn_like(q).flatten(2)
+    torch.testing.assert_close(attend(ours, inputs, grad), attend(unfused, inputs, grad), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("mask", "options"), [(None, {"window_size": (4, 0)}), ("prefix", {})])
+def test_a_layer_built_before_install_keeps_its_window_and_its_mask(
+    each_device, make_attention, monkeypatch, mask, options
+):
+    fused, unfused = (
+        make_attention("causal", bf16=True, masked_softmax_fusion=each, **options).scale_mask_softmax
+        for each in (True, False)
+    )
+    megatron.install()
+    monkeypatch.setattr(fused, "forward_torch_softmax", lambda *_: pytest.fail("it is unfused"))
+    x = each_device.randn(2, 4, 32, 32, dtype=torch.bfloat16)
+    mask = None if mask is None else make_mask(mask, 32, 32).to(x.device)
+    torch.testing.assert_close(fused(x, mask), unfused(x, mask))
+
+
+INSTALL_FIRST = """
+import sys, torch
+from sidelong.compat import megatron
+
+megatron.install()
+megatron.install()
+assert "megatron" not in sys.modules  # so it may be absent, or not yet importable
+import scaled_softmax_cuda
+assert scaled_softmax_cuda.forward(torch.zeros(1, 1, 1, 4), 1.0).eq(0.25).all()
+
+vars(torch.jit).setdefault("script", lambda function: function)
+ours = megatron.FusedScaleMaskSoftmax
+from megatron.core.transformer.dot_product_attention import FusedScaleMaskSoftmax
+assert issubclass(FusedScaleMaskSoftmax, ours)
+"""
+
+
+def test_install_before_megatron_is_imported():
+    subprocess.run([sys.executable, "-c", INSTALL_FIRST], check=True)

@@ -1,27 +1,24 @@
-"""Megatron-LM's and Apex's fused softmax extensions.
+"""Megatron-LM's `FusedScaleMaskSoftmax`, and the fused softmax extensions that it and Apex call.
 
-Call `install()` before the first forward pass. Unlike the originals, these take any length, type and layout.
+Call `install()` before building the model. Unlike the originals, these take any length, type and layout.
 """
 
 import sys
-from functools import cache
+from importlib import import_module
 from typing import Any
 
-from torch import Tensor
-
-from sidelong._softmax import make_options
-from sidelong._softmax_autograd import apply_softmax
+from sidelong.compat._after_import import after_import
 from sidelong.compat.megatron._extensions import (
-    _as_flags,
     _make_modules,
     generic_scaled_masked_softmax_cuda,
     scaled_masked_softmax_cuda,
     scaled_softmax_cuda,
     scaled_upper_triang_masked_softmax_cuda,
 )
+from sidelong.compat.megatron._layers import make_subclasses, softmax_as_megatron
 
 __all__ = [
-    "FusedScaleMaskSoftmax",  # noqa: F822 - made on first use, as it needs megatron-core
+    "FusedScaleMaskSoftmax",  # made on first use, as it needs megatron-core
     "generic_scaled_masked_softmax_cuda",
     "install",
     "scaled_masked_softmax_cuda",
@@ -29,43 +26,34 @@ __all__ = [
     "scaled_upper_triang_masked_softmax_cuda",
 ]
 
+_SOFTMAX = "megatron.core.fusions.fused_softmax"
+_ATTENTION = "megatron.core.transformer.dot_product_attention"
+
 
 def install(*, overwrite_grad: bool = False) -> None:
-    """Makes the four modules importable under their own names, ahead of any that Apex has installed.
+    """Puts sidelong's softmax into Megatron's `DotProductAttention`, now or when Megatron is imported.
+
+    It also makes the four extension modules importable under their own names, ahead of any that Apex has installed.
 
     Args:
-        overwrite_grad: Let `backward` write into `dy`, as the originals do. That saves a tensor of memory, and
-            corrupts a gradient that another branch of the graph shares.
+        overwrite_grad: Let the extension modules' `backward` write into `dy`, as the originals do. That saves a tensor
+            of memory, and corrupts a gradient that another branch of the graph shares.
     """
     sys.modules.update({module.__name__: module for module in _make_modules(overwrite_grad)})
+    after_import(_SOFTMAX, _patch_fused_path)
+    after_import(_ATTENTION, _patch_attention)
 
 
-@cache
-def _make_subclass() -> type:
-    from megatron.core.fusions import fused_softmax
+def _patch_fused_path(module: Any) -> None:
+    """For layers of Megatron's own class, whose fused path drops a window, and the mask of a causal layer."""
+    module.FusedScaleMaskSoftmax.forward_fused_softmax = softmax_as_megatron
 
-    class FusedScaleMaskSoftmax(fused_softmax.FusedScaleMaskSoftmax):  # type: ignore[misc]
-        """Megatron's module without its limits on shapes and types. It needs no `install()`.
 
-        The causal mask, `window_size`, `mask` and `softmax_offset` all apply together, in one kernel.
-        """
-
-        def is_kernel_available(self, *_: object) -> bool:
-            return bool(self.scaled_masked_softmax_fusion)
-
-        def forward(self, input: Tensor, mask: Tensor | None, softmax_offset: Tensor | None = None) -> Tensor:
-            if not self.is_kernel_available():
-                return super().forward(input, mask, softmax_offset)
-            scale = 1.0 if self.scale is None else self.scale
-            options = make_options(scale, self.attn_mask_type.name == "causal", self.window_size)
-            sinks = None if softmax_offset is None else softmax_offset.to(input.device).flatten()
-            return apply_softmax(input, _as_flags(mask), sinks, True, options)
-
-    FusedScaleMaskSoftmax.__qualname__ = FusedScaleMaskSoftmax.__name__  # where pickle looks for it
-    return FusedScaleMaskSoftmax
+def _patch_attention(module: Any) -> None:
+    module.FusedScaleMaskSoftmax = __getattr__("InstalledScaleMaskSoftmax")
 
 
 def __getattr__(name: str) -> Any:
-    if name == "FusedScaleMaskSoftmax":
-        return _make_subclass()
+    if name in ("FusedScaleMaskSoftmax", "InstalledScaleMaskSoftmax"):
+        return make_subclasses(import_module(_SOFTMAX).FusedScaleMaskSoftmax)[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
