@@ -1,11 +1,13 @@
 """`attn_implementation="sidelong"` on small random models of each kind of attention, beside eager attention."""
 
 import copy
+import importlib
 
 import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 import sidelong
 from sidelong.compat.transformers import _probe_pair_kernel, calls, install
@@ -211,3 +213,124 @@ def test_a_model_with_attention_of_its_own_is_refused():
     config = transformers.BloomConfig(vocab_size=99, hidden_size=16, n_layer=1, n_head=2)
     with pytest.raises(ValueError, match="got BloomAttention, which computes attention itself"):
         AutoModel.from_config(config, attn_implementation="sidelong")(**make_batch("cpu"))
+
+
+@pytest.mark.parametrize(("name", "layer"), [("git", "GitSelfAttention"), ("sam", "SamVisionAttention")])
+def test_a_model_with_a_table_of_attention_layers_is_refused(name, layer):
+    with torch.device("meta"), pytest.raises(ValueError, match=f"got {layer}, which computes attention itself"):
+        AutoModel.from_config(AutoConfig.for_model(name), attn_implementation="sidelong")
+
+
+def test_a_subclass_of_a_refused_config_is_refused():
+    class Config(transformers.BloomConfig):
+        pass
+
+    config = Config(vocab_size=99, hidden_size=16, n_layer=1, n_head=2, attn_implementation="sidelong")
+    with pytest.raises(ValueError, match="got BloomAttention, which computes attention itself"):
+        transformers.BloomModel(config)(**make_batch("cpu"))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_model_that_drops_leading_queries(each_device, cache):
+    """Gemma 4's layers that share keys and values run only on the tokens whose logits are kept."""
+    sizes = GROUPED | {"num_hidden_layers": 4, "global_head_dim": 16, "num_kv_shared_layers": 2}
+    sizes |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+    models = make_models("gemma4_unified_text", each_device.device, **sizes)
+    tokens = make_batch(each_device.device, padded=False)["input_ids"]
+    assert_close(*(model(tokens, logits_to_keep=3).logits for model in models))
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    assert_close(*(model.generate(tokens, **options, cache_implementation=cache).logits for model in models))
+
+
+def test_a_causal_layer_with_no_mask_takes_its_queries_for_the_last(each_device):
+    attend, layer = transformers.AttentionInterface()["sidelong"], torch.nn.Module()
+    q, k, v = each_device.randn(3, 2, 4, 12, 16, dtype=torch.float32)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+    assert_close(attend(layer, q[:, :, -3:], k, v, None, is_causal=True)[0], expected[:, -3:])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_causal_mask_is_read_only_if_the_model_changed_it(each_device, monkeypatch, mode):
+    given, softmax = [], sidelong.softmax
+    monkeypatch.setattr(
+        sidelong, "softmax", lambda x, **options: given.append(options["mask"]) or softmax(x, **options)
+    )
+
+    def show_the_first_four(_layer, _arguments, keywords):
+        keywords["attention_mask"][..., :4] = 0
+
+    models = make_models("llama", each_device.device)
+    for model in models:
+        model.model.layers[1].self_attn.register_forward_pre_hook(show_the_first_four, with_kwargs=True)
+    tokens = make_batch(each_device.device, padded=False)["input_ids"]
+    with mode():
+        assert_close(*(model(tokens).logits for model in models))
+    assert [mask is None for mask in given] == [True, False]
+
+
+class OwnConfig(transformers.LlamaConfig):
+    pass
+
+
+class InheritedAttention(LlamaAttention):
+    pass
+
+
+class RewrittenAttention(LlamaAttention):
+    """It calls no attention interface, and counts on eager attention's mask."""
+
+    def forward(self, hidden_states, attention_mask, **_):
+        weights = (hidden_states @ hidden_states.mT / 64 + attention_mask[:, 0]).softmax(-1)
+        return self.o_proj(weights @ hidden_states), weights
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("config_class", [transformers.LlamaConfig, OwnConfig])
+def test_a_users_subclasses(each_device, config_class, padded):
+    batch, results = make_batch(each_device.device, padded), []
+    for name in ("sidelong", "eager"):
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(config_class(**COMMON | GROUPED, attn_implementation=name))
+        for index, kind in enumerate((InheritedAttention, RewrittenAttention)):
+            model.model.layers[index].self_attn = kind(model.config, index)
+        results.append(model.to(each_device.device)(**batch).logits[batch["attention_mask"].bool()])
+    assert_close(*results)
+    assert calls == {"softmax": 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("gptj", {"rotary_dim": 8}), ("codegen", {"rotary_dim": 8}), ("gpt2", {"reorder_and_upcast_attn": True})],
+)
+def test_scores_are_float32_where_eagers_are(each_device, name, options, dtype):
+    """Even the scaled scores pass float16's largest number, and differ between keys by less than 16 bits can hold."""
+    module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    if not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+        pytest.skip("in this release the model computes attention itself, and is refused")
+    model, _ = make_models(name, each_device.device, n_embd=64, n_head=4, **options)
+    q, k, v = each_device.randn(3, 2, 4, 12, 16, dtype=dtype)
+    q[..., 0] = k[..., 0] = 600
+    mask = torch.zeros(2, 1, 12, 12, dtype=dtype, device=q.device)
+    out, weights = transformers.AttentionInterface()["sidelong"](model.transformer.h[0].attn, q, k, v, mask)
+    assert out.dtype == weights.dtype == dtype
+    exact = (q.double() @ k.double().mT / 4).softmax(-1)
+    assert (weights - exact).norm() < 0.05 * exact.norm()  # float32 holds these scores to about 0.03
+
+
+def test_float16_scores_stay_finite_if_the_scaled_ones_are(each_device):
+    q, k, v = each_device.randn(3, 2, 4, 12, 64, dtype=torch.float16)
+    q[..., 0], k[..., 5, 0] = 400, 400
+    out, _ = transformers.AttentionInterface()["sidelong"](torch.nn.Module(), q, k, v, None, scaling=0.1)
+    assert torch.equal(out, v[:, None, :, 5].expand_as(out))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_float16_compiles(each_device, name):
+    options = {"reorder_and_upcast_attn": True} if name == "gpt2" else {}
+    model = make_models(name, each_device.device, num_hidden_layers=1, **options)[0].half()
+    batch = make_batch(each_device.device, padded=False) | {"use_cache": False}
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(**batch).logits, model(**batch).logits, rtol=0.01, atol=0.01)

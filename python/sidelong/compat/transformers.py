@@ -3,7 +3,7 @@
 Call `install()` before loading a model.
 """
 
-import sys
+import math
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import bidirectional_mask_function, eager_mask, sdpa_mask
 
 import sidelong
 from sidelong import _kernels
-from sidelong._arguments import needs_grad
+from sidelong._arguments import autocast_type, needs_grad
 from sidelong.compat._bias import as_pair_bias
+from sidelong.compat._transformers_models import check_calls_interface, refuse_in_tables, upcasts_scores
 
 __all__ = ["calls", "install"]
 
@@ -27,41 +29,52 @@ calls: Counter[str] = Counter()
 # Keywords that change the result, and that neither operation can express.
 _REFUSED = {"sinks": "a sink for each query", "indices": "sparse attention", "block_indices": "sparse attention"}
 
-_constant_when_compiled: Callable[[Callable[..., bool]], Callable[..., bool]] = torch.compiler.assume_constant_result
+# The masks that hold causality and nothing else, each with the version counter that it had when it was made.
+_causal_masks = WeakIdKeyDictionary()
+
+_constant_when_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.assume_constant_result
 
 
 def install() -> None:
     """Makes "sidelong" a value of `attn_implementation`."""
     AttentionInterface.register("sidelong", _attend)
     AttentionMaskInterface.register("sidelong", _make_mask)
+    refuse_in_tables()
 
 
 def _make_mask(*, config: Any, q_length: int, **arguments: Any) -> Tensor | None:
-    make = sdpa_mask if _is_written_for_sdpa(type(config).__module__) else eager_mask
-    # A mask of padding alone is one query's, expanded. Its stride of 0 tells `_attend` so.
-    same_for_all = arguments.get("mask_function") is bidirectional_mask_function
-    mask = make(config=config, q_length=1 if same_for_all else q_length, **arguments)
-    return None if mask is None else mask.expand(-1, -1, q_length, -1)
+    """Eager attention's mask, which every model understands: it may slice it, add to it, or attend with it itself."""
+    _check_model(type(config))
+    arguments["config"] = config
+    if arguments.get("mask_function") is bidirectional_mask_function:
+        # A mask of padding alone is one query's, expanded. Its stride of 0 tells `_attend` so.
+        mask = eager_mask(q_length=1, **arguments)
+        return None if mask is None else mask.expand(-1, -1, q_length, -1)
+    arguments["q_length"] = q_length
+    if torch.compiler.is_compiling():
+        return eager_mask(**arguments)
+
+    with torch.inference_mode(False):  # or the mask would have no version counter
+        mask = eager_mask(**arguments)
+    # SDPA's mask is None where a causal flag can stand for it.
+    if mask is not None and q_length > 1 and q_length == arguments["kv_length"] and sdpa_mask(**arguments) is None:
+        _causal_masks[mask] = mask._version
+    return mask
+
+
+def _is_only_causal(mask: Tensor) -> bool:
+    """Whether this is a causal mask that the model has passed on untouched. The kernel then need not read it."""
+    return not torch.compiler.is_compiling() and mask in _causal_masks and _causal_masks[mask] == mask._version
 
 
 @_constant_when_compiled
-def _is_written_for_sdpa(module_name: str) -> bool:
-    """Whether a model takes boolean masks, and no mask for a causal one. Any other would misread both."""
-    return _inspect_model(module_name.replace(".configuration_", ".modeling_"))
+def _check_model(config_class: type) -> None:
+    check_calls_interface(config_class)
 
 
-@cache
-def _inspect_model(module_name: str) -> bool:
-    names = vars(sys.modules[module_name]) if module_name in sys.modules else {}
-    classes = [each for each in names.values() if isinstance(each, type) and each.__module__ == module_name]
-    layers = [each.__name__ for each in classes if issubclass(each, nn.Module) and "Attention" in each.__name__]
-    if layers and "ALL_ATTENTION_FUNCTIONS" not in names:
-        raise ValueError(
-            f"attn_implementation='sidelong': the model must call Transformers' attention interface, got {layers[0]}, "
-            "which computes attention itself"
-        )
-    models: list[Any] = [each for each in classes if issubclass(each, PreTrainedModel)]
-    return bool(models) and all(model._supports_sdpa for model in models)
+@_constant_when_compiled
+def _upcasts(layer_class: type) -> bool:
+    return upcasts_scores(layer_class)
 
 
 def _attend(
@@ -80,11 +93,12 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `[batch, heads, length, dim]`. Returns `[batch, queries, heads, dim]`, and the weights if it made them."""
+    if attention_mask is None:  # a layer that is called by itself, with no model to make its mask
+        causal = query.shape[2] > 1 and bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    else:
+        causal = _is_only_causal(attention_mask) and attention_mask.shape[2:] == (query.shape[2], key.shape[2])
+        attention_mask = None if causal else attention_mask
     _refuse_unsupported(query, key, attention_mask, others)
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", _is_written_for_sdpa(type(module).__module__))
-    # A mask holds all of causality and any window. It is left out only where the diagonal starts at the top left.
-    causal = attention_mask is None and query.shape[2] > 1 and bool(is_causal)
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     dropout = dropout if module.training else 0.0
 
@@ -94,24 +108,36 @@ def _attend(
     if plain and position_bias is not None and _fits_pair_attention(query, key, value, position_bias, attention_mask):
         _count("pair_attention")
         key_mask = None if attention_mask is None else attention_mask[:, :, :1]
-        out = sidelong.pair_attention(query, key, value, _addable(position_bias, query), key_mask, scale=scale)
+        out = sidelong.pair_attention(query, key, value, as_pair_bias(position_bias, query), key_mask, scale=scale)
         return out.transpose(1, 2).contiguous(), None
 
     _count("softmax")
-    scores = _multiply_by_groups(query, key.mT)
+    scores, scale = _scores(module, query, key, scale)
     mask = _join(attention_mask, position_bias)
     weights = sidelong.softmax(
         scores,
         scale=scale,
         causal=causal,
-        align="top_left",
-        mask=None if mask is None else _addable(mask, query),
+        mask=None if mask is None else _addable(mask, scores),
         softcap=softcap,
         sinks=s_aux,
         out=None if needs_grad(scores, mask, s_aux) else scores,
     )
-    weights = nn.functional.dropout(weights, dropout)
+    weights = nn.functional.dropout(weights.to(autocast_type(value) or value.dtype), dropout)
     return _multiply_by_groups(weights, value).transpose(1, 2).contiguous(), weights
+
+
+def _scores(module: nn.Module, query: Tensor, key: Tensor, scale: float) -> tuple[Tensor, float]:
+    """The scores, finite wherever eager attention's are, and the part of the scale that is still to be applied."""
+    dtype = autocast_type(query) or query.dtype
+    if dtype.itemsize == 2 and (_upcasts(type(module)) or getattr(module, "reorder_and_upcast_attn", False)):
+        with torch.autocast(query.device.type, enabled=False):
+            return _multiply_by_groups(query.float(), key.float().mT), scale
+    if dtype == torch.float16 and 0 < scale < 1:
+        # Eager attention may scale before it multiplies. A power of two does as much against overflow, unrounded.
+        power = 2.0 ** math.floor(math.log2(scale))
+        query, scale = query * power, scale / power
+    return _multiply_by_groups(query, key.mT), scale
 
 
 def _refuse_unsupported(query: Tensor, key: Tensor, mask: Tensor | None, others: dict[str, Any]) -> None:
@@ -171,6 +197,6 @@ def _join(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
 
 
-def _addable(term: Tensor, query: Tensor) -> Tensor:
-    """The operations add float32 or the logits' own type. Under autocast, a model may hold a third."""
-    return term if term.dtype == torch.bool else as_pair_bias(term, query)
+def _addable(mask: Tensor, scores: Tensor) -> Tensor:
+    """The softmax adds float32 or the scores' own type. Under autocast, a model may hold a third."""
+    return mask if mask.dtype in (torch.bool, scores.dtype) else mask.float()
