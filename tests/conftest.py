@@ -14,6 +14,17 @@ CPU_KERNELS = sidelong.available_kernels("cpu")
 GPU_KERNELS = sidelong.available_kernels("cuda")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail if there is no GPU, instead of skipping its tests"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not GPU_KERNELS:
+        raise pytest.UsageError("--require-gpu: there is no GPU that runs sidelong's kernels; see `sidelong info`")
+
+
 def pytest_report_header():
     return f"sidelong kernels: cpu {CPU_KERNELS}, gpu {GPU_KERNELS}"
 

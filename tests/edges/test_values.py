@@ -45,7 +45,9 @@ def test_any_graph(edge_backend, data, operation, optional):
     pairs = pairs[torch.randperm(len(pairs))].to(edge_backend.device)
     edges = Edges(pairs[:, 0], pairs[:, 1], targets, sources)
     heads, dim = data.draw(st.integers(1, 5)), data.draw(st.sampled_from([1, 4, 8, 13, 16, 40]))
-    check(operation, make_inputs(edge_backend, operation, edges, heads, dim, optional), ordinary=False)
+    inputs = make_inputs(edge_backend, operation, edges, heads, dim, optional)
+    # A draw may have only pads, or give each target one source, however many times over.
+    check(operation, inputs, ordinary=False, may_vanish=["out", *inputs])
 
 
 @each_operation
@@ -169,7 +171,9 @@ def test_expanded_inputs_and_gradient(edge_backend, operation):
     inputs = make_inputs(edge_backend, operation, random_edges(edge_backend.device, 200, 30, 20))
     inputs |= {name: x[:1].expand_as(x) for name, x in inputs.items() if name in ("k", "edge_value", "keep")}
     out = getattr(sidelong, operation)(**inputs)
-    check(operation, inputs, out.new_ones(()).expand_as(out), ordinary=False)
+    # A target's weights add up to 1, so the gradient of their plain sum would be zero.
+    grad = edge_backend.randn(len(out), 1) if operation == "edge_softmax" else out.new_ones(())
+    check(operation, inputs, grad.expand_as(out), ordinary=False)
 
 
 def test_heads_innermost_stay_so(each_device):
@@ -185,9 +189,9 @@ def test_scalars_shared_by_the_heads(edge_backend, tail):
     keep = torch.rand_like(shared).to(edge_backend.dtype)
     check("edge_softmax", {"logits": shared, "edges": edges})
     check("edge_sum", make_inputs(edge_backend, "edge_sum", edges) | {"weights": shared})
-    for scale in (0.0, -0.3):
+    for scale, zero in ((0.0, ["q", "k", "edge_key"]), (-0.3, [])):  # the gradients that the scale multiplies
         inputs = make_inputs(edge_backend, "edge_attention", edges)
-        check("edge_attention", inputs | {"edge_bias": shared, "keep": keep, "scale": scale})
+        check("edge_attention", inputs | {"edge_bias": shared, "keep": keep, "scale": scale}, may_vanish=zero)
 
 
 @each_operation
@@ -204,7 +208,7 @@ def test_nan_reaches_what_depends_on_it(edge_backend, name):
     edges = random_edges(edge_backend.device, 100, 40, 40, hub=2 * PIECE)
     inputs = make_inputs(edge_backend, "edge_attention", edges)
     inputs[name][1, 1] = torch.nan
-    assert 0 < check("edge_attention", inputs, ordinary=False)["out"].isnan().float().mean() < 0.34
+    assert 0 < check("edge_attention", inputs)["out"].isnan().float().mean() < 0.34
 
 
 @each_operation

@@ -89,10 +89,13 @@ def test_bias_and_mask_that_together_lower_every_key(backend):
     grads = random_grads(inputs)
     grads["out"][..., :30, :] = 0
     results = differentiate(sidelong.pair_attention, inputs, grads)
-    visible = inputs | {"key_mask": inputs["key_mask"] == 0}
-    results["out"][..., :30, :] = sidelong.reference.pair_attention(**visible)[..., :30, :]
     del results["key_mask"]
-    compare(results, visible, grads, ordinary=False)
+
+    def unpadded(tensors):
+        return {name: x[..., 30:, :] if name in ("q", "pair_bias", "out") else x for name, x in tensors.items()}
+
+    visible = inputs | {"key_mask": inputs["key_mask"] == 0}
+    compare(unpadded(results), unpadded(visible), unpadded(grads), ordinary=False)
 
 
 @pytest.mark.parametrize("low", [-torch.inf, -1e9, -1e4])
@@ -113,7 +116,8 @@ def test_padding_that_covers_whole_tiles(backend, seen):
     mask = torch.full_like(inputs["key_mask"], -torch.inf)
     mask[:, :5, ..., seen] = 0
     mask[:, 1, ..., 70] = 1
-    results = check(inputs | {"key_mask": mask})
+    # A row that sees one key gives it all the weight, so the gradient of its mask cancels.
+    results = check(inputs | {"key_mask": mask}, may_vanish=["key_mask"] if seen == slice(329, 330) else [])
     hidden = mask[:, :, 0, 0].isneginf()
     for name in ("k", "v"):
         assert results[name].transpose(2, 3)[hidden].eq(0).all(), name

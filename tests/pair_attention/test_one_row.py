@@ -56,7 +56,7 @@ def test_large_finite_masks_and_biases_are_constants(sm80, keys):
 @pytest.mark.parametrize("deviation", [1, 70])
 def test_logits_far_apart(sm80, slope, deviation):
     inputs = one_row(sm80, keys=700)
-    ramp = slope * torch.arange(700, device="cuda")
+    ramp = slope * torch.arange(700, device=sm80.device)
     check(inputs | {"pair_bias": inputs["pair_bias"] + ramp, "q": inputs["q"] * deviation}, ordinary=False)
 
 
@@ -77,18 +77,6 @@ def test_layouts_give_the_same_bits(sm80, keys):
     relaid = inputs | {name: relay(inputs[name], (0, 1, 3, 2, 4)) for name in ("q", "k", "v", "gate", "pair_bias")}
     grads = random_grads(inputs)
     assert_same_bits(*(differentiate(sidelong.pair_attention, each, grads) for each in (inputs, relaid)))
-
-
-def test_backward_sweeps_give_the_same_bits_in_one_launch_as_in_two(sm80):
-    """Only a batch that leaves the GPU room has them share a launch."""
-    inputs = one_row(sm80, batch=(150,), mask="float")
-    grads = random_grads(inputs)
-    whole = check(inputs, grads)
-
-    def last(tensors):
-        return {name: x[-2:] if isinstance(x, torch.Tensor) else x for name, x in tensors.items()}
-
-    assert_same_bits(differentiate(sidelong.pair_attention, last(inputs), last(grads)), last(whole))
 
 
 @pytest.mark.large

@@ -50,4 +50,5 @@ def test_any_shapes_strides_types_and_masks(backend, data):
     inputs |= {"empty": draw(st.sampled_from(["zero", "mean"])), "return_lse": draw(st.booleans())}
     grads = random_grads(inputs)
     grads["out"] = relay(grads["out"], **draw(layouts))
-    check(inputs, grads, wanted)
+    # A draw may leave a query one key or none, or sum a gradient over thousands of terms that cancel.
+    check(inputs, grads, wanted, may_vanish=["out", *differentiable])

@@ -3,12 +3,13 @@ import torch
 
 import sidelong
 from support import Backend, differentiate
-from support.pair_attention import check, compare, make_inputs, random_grads
+from support.pair_attention import THROUGH_SCORES, check, compare, make_inputs, random_grads
 
 
 @pytest.mark.parametrize("length", [1, 5, 16, 17, 33, 127, 129, 301])
 def test_lengths(backend, length):
-    check(make_inputs(backend, rows=5, queries=length, mask="float", gate=True))
+    inputs = make_inputs(backend, rows=5, queries=length, mask="float", gate=True)
+    check(inputs, may_vanish=THROUGH_SCORES if length == 1 else ())  # a lone key has all the weight
 
 
 @pytest.mark.parametrize("dim", [1, 3, 8, 16, 24, 32, 48, 63, 64, 65, 128])
@@ -116,7 +117,8 @@ def test_bias_broadcasts(backend, shape):
 
 @pytest.mark.parametrize("shape", [(50,), (3, 1, 1, 50), (2, 1, 1, 1, 50), (2, 3, 1, 1, 1), ()])
 def test_mask_broadcasts(backend, shape):
-    check(make_inputs(backend, batch=(2,), queries=40, keys=50) | {"key_mask": backend.randn(*shape)})
+    inputs = make_inputs(backend, batch=(2,), queries=40, keys=50) | {"key_mask": backend.randn(*shape)}
+    check(inputs, may_vanish=[] if 50 in shape else ["key_mask"])  # a softmax ignores a constant
 
 
 @pytest.mark.parametrize("absent", [["pair_bias"], ["key_mask"], ["pair_bias", "key_mask"]])

@@ -3,7 +3,7 @@ import torch
 
 import sidelong
 from support import differentiate
-from support.pair_attention import check, make_inputs, random_grads
+from support.pair_attention import THROUGH_SCORES, check, make_inputs, random_grads
 
 
 @pytest.mark.parametrize("shift", [-200, 200])
@@ -15,7 +15,7 @@ def test_logits_near_200_from_the_bias(backend, shift):
 @pytest.mark.parametrize("shift", [-200, 200])
 def test_logits_near_200_from_the_product(backend, shift):
     inputs = make_inputs(backend, keys=200, dim=16)
-    inputs["q"][..., 0], inputs["k"][..., 0] = shift / 4, 16
+    inputs["q"][..., 0], inputs["k"][..., 0] = shift, 4
     check(inputs, ordinary=False)
 
 
@@ -37,22 +37,21 @@ def test_extreme_values_at_extreme_logits(each_device, level, size):
 
 @pytest.mark.parametrize("deviation", [10, 70, 1000])
 def test_sharp_attention(backend, deviation):
-    if deviation == 1000 and backend.dtype == torch.float32:
-        pytest.skip("a few near ties set both largest errors, so their ratio is chance; see docs/accuracy.md")
-    inputs = make_inputs(backend, keys=400)
+    """Near ties set the errors, and at 1,000 few queries have one. Among 10,000, the largest errors are steady."""
+    inputs = make_inputs(backend, batch=(24 if deviation == 1000 else 2,), keys=400)
     check(inputs | {"q": inputs["q"] * deviation}, ordinary=False)
 
 
 def test_one_key_far_above_the_rest_in_the_last_tile(backend):
     inputs = make_inputs(backend, keys=200, mask=None)
     inputs["pair_bias"][..., 197] += 100
-    results = check(inputs, ordinary=False)
+    results = check(inputs, ordinary=False, may_vanish=THROUGH_SCORES)  # that key has all the weight
     torch.testing.assert_close(results["out"], inputs["v"][..., 197:198, :].expand_as(results["out"]))
 
 
 @pytest.mark.parametrize("slope", [0.05, 0.15, 0.5, -0.5])
 def test_logits_that_climb_from_tile_to_tile(backend, slope):
-    inputs = make_inputs(backend, keys=500)
+    inputs = make_inputs(backend, queries=20, keys=500)
     ramp = slope * torch.arange(500, device=backend.device)
     check(inputs | {"pair_bias": inputs["pair_bias"] + ramp}, ordinary=False)
 
@@ -69,8 +68,9 @@ def test_float32_bias_is_not_rounded(backend):
 @pytest.mark.parametrize("scale", [1, -0.3, 0.0, 1e-30])
 def test_scales(backend, scale):
     inputs = make_inputs(backend, mask="float") | {"scale": scale}
-    # At 1e-30, the gradients of q and k are below float16's range.
-    check(inputs, wanted=["v", "pair_bias", "key_mask"] if scale == 1e-30 else None)
+    # At 1e-30, the gradients of q and k are below float16's range. At 0, they are zero.
+    wanted = ["v", "pair_bias", "key_mask"] if scale == 1e-30 else None
+    check(inputs, wanted=wanted, may_vanish=["q", "k"] if scale == 0 else [])
 
 
 def test_saturated_gates(backend):

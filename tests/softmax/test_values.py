@@ -11,8 +11,10 @@ from support.softmax import check, compare
 @pytest.mark.parametrize("keys", [1, 3, 17, 128, 1023, 4097, 16385, 70_001, 131073, 2**20 + 5])
 def test_lengths(any_backend, keys):
     x = any_backend.randn(1, 7 if keys < 2**20 else 2, keys)
-    check({"x": x})
-    check({"x": x, "causal": True, "scale": 0.1, "mask": any_backend.chance(0.9, keys)})
+    check({"x": x}, may_vanish=["x"] if keys == 1 else [])  # a lone key's weight is constant
+    mask = any_backend.chance(0.9, keys)
+    mask[:2] = True
+    check({"x": x, "causal": True, "scale": 0.1, "mask": mask}, may_vanish=["x"] if keys == 1 else [])
 
 
 @pytest.mark.parametrize("matrices", [1, 2, 3])
@@ -67,7 +69,13 @@ def test_nan_at_a_visible_position_fills_the_visible_row(any_backend, bad):
 def test_long_tail_after_one_dominant_key(any_backend):
     x = any_backend.randn(4, 4096) * 0.01
     x[:, 0] = 16
-    check({"x": x}, ordinary=False)
+    # The dominant key's gradient cancels, and its terms dwarf the other keys' gradients.
+    out = check({"x": x}, ordinary=False, may_vanish=["x"])["out"]
+    tail = x.double().softmax(-1)[:, 1:]
+    info = torch.finfo(x.dtype)
+    torch.testing.assert_close(
+        out[:, 1:].double(), tail, rtol=max(info.eps, 1e-5), atol=info.smallest_normal * info.eps
+    )
 
 
 def test_window_and_padding_mask_both_apply(any_backend):
@@ -81,12 +89,14 @@ def test_window_and_padding_mask_both_apply(any_backend):
 def test_one_query_sees_every_cached_key(any_backend):
     x = any_backend.randn(2, 1, 777)
     assert check({"x": x, "causal": True})["out"].gt(0).all()
-    assert check({"x": x, "causal": True, "align": "top_left"})["out"].count_nonzero() == 2
+    # From the top left it sees one key, whose weight is constant.
+    assert check({"x": x, "causal": True, "align": "top_left"}, may_vanish=["x"])["out"].count_nonzero() == 2
 
 
 @pytest.mark.parametrize("scale", [0, -2, 0.1])
 def test_scales(any_backend, scale):
-    check({"x": any_backend.randn(20, 100) * 10, "scale": scale, "causal": True}, ordinary=False)
+    inputs = {"x": any_backend.randn(20, 100) * 10, "scale": scale, "causal": True}
+    check(inputs, ordinary=False, may_vanish=["x"] if scale == 0 else [])  # its gradient is then zero
 
 
 def test_scale_is_not_rounded_in_either_pass(any_backend):
@@ -122,7 +132,8 @@ def test_empty_tensors(each_device, shape):
 def test_transposed_view_and_gradient_of_a_sum(any_backend):
     x = any_backend.randn(3, 50, 70).mT
     check({"x": x, "causal": True})
-    check({"x": x, "sinks": any_backend.randn(3)}, x.new_ones(()).expand_as(x), ordinary=False)
+    # The gradient of a sum is only what the sink takes, so the sink must take much.
+    check({"x": x, "sinks": any_backend.randn(3) + 4}, x.new_ones(()).expand_as(x), ordinary=False)
 
 
 @pytest.mark.large
@@ -170,4 +181,6 @@ def test_any_shapes_strides_and_masks(any_backend, data):
     inputs["x"] = relay(inputs["x"], **draw(layouts(len(shape))))
     differentiable = [name for name, x in inputs.items() if isinstance(x, torch.Tensor) and x.is_floating_point()]
     wanted = draw(st.none() | st.lists(st.sampled_from(differentiable), unique=True))
-    check(inputs, relay(any_backend.randn(*shape), **draw(layouts(len(shape)))), wanted)
+    grad = relay(any_backend.randn(*shape), **draw(layouts(len(shape))))
+    # A draw may leave a query one key or none, or give all its keys the same mask, which a softmax ignores.
+    check(inputs, grad, wanted, may_vanish=["out", *differentiable])

@@ -6,7 +6,7 @@ import torch
 
 import sidelong
 from sidelong import Edges, reference
-from support import compare_with, differentiate
+from support import compare_with, differentiate, with_float32
 
 OPERATIONS = ["edge_dot", "edge_softmax", "edge_sum", "edge_softmax_sum", "edge_attention"]
 PIECE = 256  # a point with more edges is a hub
@@ -96,6 +96,12 @@ def magnitudes(operation, inputs, grads):
     return result
 
 
+def float32_logits(operation, **inputs):
+    raised = with_float32(getattr(reference, operation), "q", "k", "edge_key", "edge_bias", "logits")
+    typed_like = next(inputs[name] for name in ("v", "q", "logits") if name in inputs)
+    return raised(**inputs).to(typed_like.dtype)
+
+
 def run(operation, inputs, grad=None, wanted=None, function=None):
     """Both passes. The default gradient is the same for every call of one shape."""
     function = function or getattr(sidelong, operation)
@@ -108,8 +114,9 @@ def run(operation, inputs, grad=None, wanted=None, function=None):
     return differentiate(function, inputs, {"out": grad}, wanted), grad
 
 
-def check(operation, inputs, grad=None, wanted=None, ordinary=True, function=None):
+def check(operation, inputs, grad=None, wanted=None, ordinary=True, function=None, *, may_vanish=()):
     """Runs both passes, holds every result to the accuracy rules, and returns the results."""
     ours, grad = run(operation, inputs, grad, wanted, function)
-    compare_with(getattr(reference, operation), partial(magnitudes, operation), ours, inputs, {"out": grad}, ordinary)
+    sizes, plain = partial(magnitudes, operation), partial(float32_logits, operation)
+    compare_with(getattr(reference, operation), sizes, ours, inputs, {"out": grad}, ordinary, may_vanish, plain)
     return ours

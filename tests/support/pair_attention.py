@@ -4,7 +4,10 @@ import torch
 
 import sidelong
 from sidelong import reference
-from support import compare_with, differentiate
+from support import compare_with, differentiate, with_float32
+
+# The gradients that come through the scores. They cancel for a query that gives one key all its weight.
+THROUGH_SCORES = ("q", "k", "pair_bias", "key_mask")
 
 
 def make_inputs(backend, batch=(1,), rows=3, heads=2, queries=70, keys=None, dim=32, mask="bool", gate=False):
@@ -58,13 +61,14 @@ def magnitudes(inputs, grads):
     }
 
 
-def compare(ours, inputs, grads, ordinary=True):
-    compare_with(reference.pair_attention, magnitudes, ours, inputs, grads, ordinary)
+def compare(ours, inputs, grads, ordinary=True, *, may_vanish=()):
+    float32_logits = with_float32(reference.pair_attention, *THROUGH_SCORES)
+    compare_with(reference.pair_attention, magnitudes, ours, inputs, grads, ordinary, may_vanish, float32_logits)
 
 
-def check(inputs, grads=None, wanted=None, ordinary=True, function=sidelong.pair_attention):
+def check(inputs, grads=None, wanted=None, ordinary=True, function=sidelong.pair_attention, *, may_vanish=()):
     """Runs both passes, holds every result to the accuracy rules, and returns the results."""
     grads = grads or random_grads(inputs)
     ours = differentiate(function, inputs, grads, wanted)
-    compare(ours, inputs, grads, ordinary)
+    compare(ours, inputs, grads, ordinary, may_vanish=may_vanish)
     return ours

@@ -49,15 +49,15 @@ def random_grads(inputs):
     return {name: torch.randn(y.shape, device=y.device).to(y.dtype) for name, y in named.items()}
 
 
-def compare(results, inputs, grads, ordinary=True):
-    compare_with(exactly, magnitudes, results, inputs, grads, ordinary)
+def compare(results, inputs, grads, ordinary=True, *, may_vanish=()):
+    compare_with(exactly, magnitudes, results, inputs, grads, ordinary, may_vanish)
 
 
-def check(inputs, grads=None, wanted=None, ordinary=True, function=ours):
+def check(inputs, grads=None, wanted=None, ordinary=True, function=ours, *, may_vanish=()):
     """Runs both passes, holds every result to the accuracy rules, and returns the results."""
     grads = grads or random_grads(inputs)
     results = differentiate(function, inputs, grads, wanted)
-    compare(results, inputs, grads, ordinary)
+    compare(results, inputs, grads, ordinary, may_vanish=may_vanish)
     return results
 
 

@@ -20,14 +20,18 @@ def magnitudes(inputs, grads):
     return result
 
 
-def compare(ours, inputs, grads, ordinary=True):
-    compare_with(reference.softmax, magnitudes, ours, inputs, grads, ordinary)
+def float32_logits(x, **others):
+    return reference.softmax(x.float(), **others).to(x.dtype)
 
 
-def check(inputs, grad=None, wanted=None, ordinary=True, function=sidelong.softmax):
+def compare(ours, inputs, grads, ordinary=True, *, may_vanish=()):
+    compare_with(reference.softmax, magnitudes, ours, inputs, grads, ordinary, may_vanish, float32_logits)
+
+
+def check(inputs, grad=None, wanted=None, ordinary=True, function=sidelong.softmax, *, may_vanish=()):
     """Runs both passes, holds every result to the accuracy rules, and returns the results."""
     x = inputs["x"]
     grads = {"out": torch.randn(x.shape, device=x.device).to(x.dtype) if grad is None else grad}
     ours = differentiate(function, inputs, grads, wanted)
-    compare(ours, inputs, grads, ordinary)
+    compare(ours, inputs, grads, ordinary, may_vanish=may_vanish)
     return ours
