@@ -14,6 +14,7 @@ import sidelong
 from sidelong import reference
 from sidelong._cli.bench.contest import check_results
 from support import differentiate, widen
+from support.calls import library_calls
 
 HEADS, DIM = 2, 16
 CHANNELS = HEADS * DIM
@@ -132,12 +133,9 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def use_every_operator(backend, monkeypatch):
+def use_every_operator(backend):
     inputs, grads = make_case(backend, 9)
     differentiate(block, inputs, grads)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.compiler, "is_compiling", lambda: True)
-        differentiate(block, inputs, grads)
     x = inputs["single"]
     sidelong.residual_add([x.clone().requires_grad_()], [2.0]).backward(x)
     sidelong.kernel_for(sidelong.pair_attention, x[None], x[None], x[None])
@@ -148,14 +146,15 @@ def use_every_operator(backend, monkeypatch):
     torch.ops.sidelong._build_description()
 
 
-def test_opcheck_passes_for_every_operator(each_device, monkeypatch):
+def test_opcheck_passes_for_every_operator(each_device):
     """An operator that the compiler sees gets every check. The library's own, which it never sees, get the schema's."""
-    with Recorder() as recorder:
-        use_every_operator(each_device, monkeypatch)
+    with library_calls() as passes, Recorder() as recorder:
+        use_every_operator(each_device)
+    calls = recorder.calls | dict(passes)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("sidelong::")}
-    assert {operator.name() for operator in recorder.calls} == registered
+    assert {operator.name() for operator in calls} == registered
 
-    for operator, arguments in recorder.calls.items():
+    for operator, arguments in calls.items():
         traced = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta)
         forward = traced and not operator.name().endswith("_backward")  # there are no second derivatives
         leaves = tree_map_only(torch.Tensor, partial(as_leaf, differentiable=forward), arguments)

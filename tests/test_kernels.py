@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import pytest
 import torch
 
@@ -39,3 +41,17 @@ def test_kernel_that_cannot_run_is_an_error(name):
 def test_kernel_for_needs_an_operation():
     with pytest.raises(ValueError, match="operation must be one such as"):
         sidelong.kernel_for(torch.softmax, Q)
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+def test_blocks_that_close_in_any_order(order):
+    """As those of threads and generators do. The newest open block holds."""
+    names = ["first", "second", "third"]
+    blocks = [sidelong.force_kernel(name) for name in names]
+    for block in blocks:
+        block.__enter__()
+    for closed, i in enumerate(order):
+        with pytest.raises(ValueError, match=f"got {names[max(order[closed:])]}"):
+            sidelong.softmax(Q)
+        blocks[i].__exit__(None, None, None)
+    assert sidelong.kernel_for(sidelong.softmax, Q) == sidelong.available_kernels()[0]

@@ -16,11 +16,22 @@ _DENSE = torch.strided
 
 def check_tensors(operation: str, required: dict[str, object], optional: dict[str, object]) -> None:
     for name, value in required.items():
-        if not isinstance(value, Tensor) or value.layout != _DENSE or value.is_nested:
+        if not isinstance(value, Tensor) or value.layout is not _DENSE or value.is_nested:
             refuse_tensor(operation, name, value)
     for name, value in optional.items():
-        if value is not None and (not isinstance(value, Tensor) or value.layout != _DENSE or value.is_nested):
+        if value is not None and (not isinstance(value, Tensor) or value.layout is not _DENSE or value.is_nested):
             refuse_tensor(operation, name, value, "a tensor or None")
+
+
+def are_dense(required: tuple[object, ...], optional: tuple[object, ...]) -> bool:
+    """Whether `check_tensors` would pass. It is quicker, as it needs no names."""
+    for value in required:
+        if not isinstance(value, Tensor) or value.layout is not _DENSE or value.is_nested:
+            return False
+    for value in optional:
+        if value is not None and (not isinstance(value, Tensor) or value.layout is not _DENSE or value.is_nested):
+            return False
+    return True
 
 
 def refuse_tensor(operation: str, name: str, value: object, expected: str = "a tensor") -> NoReturn:

@@ -105,7 +105,7 @@ def prepare(
         raise TypeError(f"{operation}: edges must be a sidelong.Edges, got {type(edges).__name__}")
     if scale is not None:
         check_number(operation, "scale", scale)
-    first = next(required[name] for name in ("q", "v", "logits") if name in required)
+    first = required["q" if "q" in required else "v" if "v" in required else "logits"]
     heads = first.shape[1] if first.dim() == 3 and operation != "edge_softmax" else None
     dtype = autocast_type(first)
 
@@ -147,7 +147,7 @@ def _flatten(operation: str, name: str, tensor: Tensor, edges: Edges, axes: str,
     if tensor.shape[:leading] != edges.shape or tensor.dim() - leading not in ranks:
         sizes = ", ".join(map(str, edges.shape))
         raise ValueError(f"{operation}: {name} must have shape [{sizes}, {axes}], got {list(tensor.shape)}")
-    return tensor.flatten(0, leading - 1)
+    return tensor if leading == 1 else tensor.flatten(0, leading - 1)
 
 
 def _by_edge(out: Tensor, edges: Edges) -> Tensor:

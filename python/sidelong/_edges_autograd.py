@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sidelong._arguments import check_same_device
 from sidelong._library import call, ops
-from sidelong._operators import Gradients, Pass
+from sidelong._operators import Gradients, Pass, unwrapped
 
 # The values of EdgeOperation, in include/sidelong/edges.h.
 _CODES = {"edge_dot": 0, "edge_softmax": 1, "edge_sum": 2, "edge_softmax_sum": 3, "edge_attention": 4}
@@ -66,8 +66,8 @@ class BackwardOutputs(NamedTuple):
     weight: Tensor | None
 
 
-_forward_into = ops._edges_into.default
-_backward_into = ops._edges_backward_into.default
+_forward_into = unwrapped(ops._edges_into)
+_backward_into = unwrapped(ops._edges_backward_into)
 
 
 def library_options(options: Options) -> tuple[Any, ...]:

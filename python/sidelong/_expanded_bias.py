@@ -26,20 +26,19 @@ def unexpand(bias: Tensor, q: Tensor) -> Tensor:
         return bias.sum(-4, keepdim=True, dtype=bias.dtype)
     if bias.stride(-4) != 0:
         return bias
-    if not torch.is_grad_enabled() or forward_ad._current_level >= 0 or torch.compiler.is_compiling():
-        return bias.narrow(-4, 0, 1)  # the compiler fuses the slice's gradient into the sum
+    if not torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return bias.narrow(-4, 0, 1)
+    if bias.dtype == torch.float16 and not _path_to_expand(bias):
+        return bias.narrow(-4, 0, 1)  # there is no sum to correct, so only the slice's gradient is right
     if torch._C._are_functorch_transforms_active():
-        function: Any = _OneRowUnderTransform
-    else:
-        function = _OneRow
-    if bias.dtype == torch.float16 and not _path_to_expand(bias.grad_fn):
-        return bias.narrow(-4, 0, 1)  # a leaf, say: there is no sum to correct
-    return function.apply(bias)
+        return bias.narrow(-4, 0, 1) if torch.compiler.is_compiling() else _OneRowUnderTransform.apply(bias)
+    return _OneRow.apply(bias)
 
 
-def _path_to_expand(node: Node | None) -> list[Node]:
+def _path_to_expand(view: Tensor) -> list[Node]:
     """The nodes from a view back to the first `expand` that made it; none if other operations lie between."""
     path: list[Node] = []
+    node = None if torch.compiler.is_compiling() else view.grad_fn
     while node is not None and (node.name() in _RENAMES or node.name() == "ExpandBackward0"):
         path.append(node)
         node = node.next_functions[0][0]
@@ -67,15 +66,16 @@ def _correct_sum(path: list[Node], lost: Tensor) -> None:
 
 def _save(ctx: Any, bias: Tensor) -> None:
     ctx.shape = bias.shape
-    ctx.path = _path_to_expand(bias.grad_fn) if bias.element_size() == 2 else []
+    ctx.path = _path_to_expand(bias) if bias.element_size() == 2 else []
 
 
 def _share_among_rows(ctx: Any, grad: Tensor) -> Tensor:
     rows = ctx.shape[-4]
-    if torch.compiler.is_compiling():  # compiled autograd has no nodes to correct
+    is_compiling = torch.compiler.is_compiling()  # compiled autograd runs no nodes
+    if is_compiling and grad.dtype == torch.float16:
         return torch.nn.functional.pad(grad, (0, 0, 0, 0, 0, 0, 0, rows - 1))
     share = grad / rows
-    if ctx.path:
+    if not is_compiling and ctx.path:
         _correct_sum(ctx.path, ((grad - share * rows).float() / rows).expand(ctx.shape))
     return share.expand(ctx.shape)
 

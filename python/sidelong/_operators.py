@@ -46,6 +46,11 @@ def is_traced(tensors: Sequence[Tensor | None]) -> bool:
     return False
 
 
+def unwrapped(operator: Any) -> Callable[..., None]:
+    """One of the library's operators, without the Python method around it. Eager calls are bound by such costs."""
+    return operator.default._op
+
+
 class Pass(Generic[_Outputs]):
     """The forward or the backward pass of an operation. It is registered as `ops._name`.
 
@@ -99,7 +104,7 @@ class Pass(Generic[_Outputs]):
         """The outputs, without the private one."""
         if is_traced(tensors):
             return self.operator(*self.schema.flatten(tensors, options))[: self._public]
-        if needs_grad(*tensors):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
             return self._eager.apply(*tensors, (tensors, options))
         if self._private is None:
             outputs = self.allocate(tensors, *options)
@@ -155,10 +160,10 @@ class Pass(Generic[_Outputs]):
         if self._differentiate is None:
             operation = self.name.removesuffix("_backward")
             raise RuntimeError(f"{operation} has no second derivative; use its form in sidelong.reference for one")
-        names = self.schema.tensor_names
-        wanted = [name for name, needed in zip(names, ctx.needs_input_grad, strict=False) if needed]
+        names, needed = self.schema.tensor_names, ctx.needs_input_grad
+        wanted = [name for i, name in enumerate(names) if needed[i]]
         found = self._differentiate(ctx, wanted, *grads[: self._public])
-        return (*[found.get(name) for name in names], None)
+        return (*map(found.get, names), None)
 
     def _define_function(self, base: type, forward: Callable[..., Any]) -> Any:
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

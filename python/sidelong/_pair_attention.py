@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sidelong import _kernels
-from sidelong._arguments import autocast, autocast_addend, autocast_type, check_number, check_tensors
+from sidelong._arguments import are_dense, autocast, autocast_addend, autocast_type, check_number, check_tensors
 from sidelong._expanded_bias import unexpand
 from sidelong._pair_attention_autograd import Form, Inputs, Options, forward
 from sidelong._sharding import Part, Split, is_sharded
@@ -92,7 +92,8 @@ def attend(
     """`pair_attention`, for drop-ins that choose the form of its results."""
     if type(q) is not Tensor and is_sharded(q):
         return _attend_by_shards(Inputs(q, k, v, pair_bias, key_mask, gate), scale, empty, form)
-    out, lse = forward(*_prepare(q, k, v, pair_bias, key_mask, gate, scale, empty), form)
+    tensors, options = _prepare(q, k, v, pair_bias, key_mask, gate, scale, empty)
+    out, lse = forward(tensors, options, form)
     if q.dim() > 5:
         out = out.unflatten(0, q.shape[:-4])
         lse = None if lse is None else lse.unflatten(0, q.shape[:-4])
@@ -140,8 +141,9 @@ def _prepare(
     scale: float | None,
     empty: str,
 ) -> tuple[Inputs, Options]:
-    optional: dict[str, object] = {"pair_bias": pair_bias, "key_mask": key_mask, "gate": gate}
-    check_tensors("pair_attention", {"q": q, "k": k, "v": v}, optional)
+    if not are_dense((q, k, v), (pair_bias, key_mask, gate)):
+        optional: dict[str, object] = {"pair_bias": pair_bias, "key_mask": key_mask, "gate": gate}
+        check_tensors("pair_attention", {"q": q, "k": k, "v": v}, optional)
     if scale is not None:
         check_number("pair_attention", "scale", scale)
     if empty not in ("zero", "mean"):

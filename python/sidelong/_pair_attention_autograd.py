@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sidelong._library import call, ops
-from sidelong._operators import Gradients, Pass
+from sidelong._operators import Gradients, Pass, unwrapped
 
 
 class Inputs(NamedTuple):
@@ -63,8 +63,8 @@ class BackwardOutputs(NamedTuple):
     gate: Tensor | None
 
 
-_forward_into = ops._pair_attention_into.default
-_backward_into = ops._pair_attention_backward_into.default
+_forward_into = unwrapped(ops._pair_attention_into)
+_backward_into = unwrapped(ops._pair_attention_backward_into)
 
 
 def allows_tf32(q: Tensor) -> bool:
@@ -82,7 +82,7 @@ def _allocate(tensors: Inputs, options: Options, form: Form, *, for_backward: bo
     if not for_backward:
         return Outputs(out, lse, None)
     values = 1 if form.short_stats or (q.is_cuda and q.dtype != torch.float32) else 2
-    return Outputs(out, lse, q.new_empty((*q.shape[:-1], values), dtype=torch.float32))
+    return Outputs(out, lse, q.new_empty(*q.shape[:-1], values, dtype=torch.float32))
 
 
 def _launch(outputs: Outputs, tensors: Inputs, options: Options, form: Form) -> None:
@@ -104,16 +104,14 @@ def _differentiate(ctx: Any, wanted: list[str], grad_out: Tensor | None, grad_ls
         "q": grad_q,
         "k": grad_k,
         "v": grad_v,
-        "pair_bias": _finish_sum(grad_bias, pair_bias),
-        "key_mask": _finish_sum(grad_mask, key_mask),
+        "pair_bias": None if grad_bias is None else _finish_sum(grad_bias, pair_bias),
+        "key_mask": None if grad_mask is None else _finish_sum(grad_mask, key_mask),
         "gate": grad_gate,
     }
 
 
-def _finish_sum(grad: Tensor | None, tensor: Tensor) -> Tensor | None:
-    if grad is None or grad.shape == tensor.shape:
-        return grad
-    return grad.sum_to_size(tensor.shape).to(tensor.dtype)
+def _finish_sum(grad: Tensor, tensor: Tensor) -> Tensor:
+    return grad if grad.shape == tensor.shape else grad.sum_to_size(tensor.shape).to(tensor.dtype)
 
 
 def bias_gradient_shape(q: torch.Size, keys: int, bias: torch.Size) -> tuple[int, ...]:
@@ -127,7 +125,7 @@ def mask_gradient_shape(q: torch.Size, keys: int) -> tuple[int, ...]:
 
 def _allocate_sum(tensor: Tensor, shape: Sequence[int], float32_sums: bool) -> Tensor:
     """A gradient with broadcast axes still to sum is always float32."""
-    if tensor.shape == shape and not float32_sums:
+    if not float32_sums and tensor.shape == shape:
         return torch.empty_like(tensor)
     return tensor.new_empty(shape, dtype=torch.float32)
 

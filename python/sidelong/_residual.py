@@ -94,7 +94,7 @@ def _prepare(
     if not 1 <= len(terms) <= MAX_TERMS:
         raise ValueError(f"{operation}: terms must hold one to five tensors, got {len(terms)}")
     for i, term in enumerate(terms):
-        if not isinstance(term, Tensor) or term.layout != torch.strided or term.is_nested:
+        if not isinstance(term, Tensor) or term.layout is not torch.strided or term.is_nested:
             refuse_tensor(operation, f"terms[{i}]", term)
     if scales is None:
         return list(terms), [1.0] * len(terms)

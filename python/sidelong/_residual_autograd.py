@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sidelong._arguments import check_like, check_same_device, needs_grad
 from sidelong._library import call, ops
-from sidelong._operators import Gradients, Pass, is_traced
+from sidelong._operators import Gradients, Pass, is_traced, unwrapped
 
 TERMS = ("t0", "t1", "t2", "t3", "t4")
 MAX_TERMS = len(TERMS)
@@ -75,21 +75,22 @@ class BackwardOutputs(NamedTuple):
     t4: Tensor | None = None
 
 
-_add_into = ops._residual_add_into.default
-_norm_into = ops._residual_norm_into.default
-_add_backward_into = ops._residual_add_backward_into.default
-_norm_backward_into = ops._residual_norm_backward_into.default
+_add_into = unwrapped(ops._residual_add_into)
+_norm_into = unwrapped(ops._residual_norm_into)
+_add_backward_into = unwrapped(ops._residual_add_backward_into)
+_norm_backward_into = unwrapped(ops._residual_norm_backward_into)
 
 
 def add(terms: list[Tensor], scales: list[float], kernel: str, out: Tensor | None) -> Tensor:
-    if not is_traced((*terms, out)) and not needs_grad(*terms, out):
+    full, widest, _ = describe(terms)
+    given = terms if out is None else [*terms, out]
+    if not is_traced(given) and not needs_grad(*given):
         # With no gradient and no norm there is nothing to keep, and the library takes the list as it is.
-        total = _new_total(*describe(terms)[:2]) if out is None else out
+        total = _new_total(full, widest) if out is None else out
         call(_add_into, terms, scales, kernel, total)
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return total
-    full, widest, _ = describe(terms)
     if out is not None:
         check_like("residual_add", "out", out, full.shape, out.dtype, full.device)
     total, _ = forward(Inputs(None, None, *terms), Options(scales, kernel, widest if out is None else out.dtype))
@@ -136,7 +137,7 @@ def _allocate(tensors: Inputs, options: Options, *, for_backward: bool = True) -
     total = _new_total(max(terms_of(tensors), key=Tensor.dim), options.total_type)
     if tensors.weight is None:
         return Outputs(total, None, None)
-    stats = total.new_empty((*total.shape[:-1], 2), dtype=torch.float32) if for_backward else None
+    stats = total.new_empty(*total.shape[:-1], 2, dtype=torch.float32) if for_backward else None
     return Outputs(total, torch.empty_like(total, dtype=options.normed_type), stats)
 
 

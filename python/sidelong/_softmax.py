@@ -6,7 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from sidelong import _kernels
-from sidelong._arguments import autocast_addend, check_number, check_tensors
+from sidelong._arguments import are_dense, autocast_addend, check_number, check_tensors
 from sidelong._sharding import Part, Split, is_sharded
 from sidelong._softmax_autograd import Options, apply_softmax
 
@@ -41,7 +41,8 @@ def softmax(
         align: Which corner the diagonal runs through. A KV cache needs the bottom right.
         out: Where to write the result. It may be `x`, except under `softcap` when `x` needs a gradient.
     """
-    check_tensors("softmax", {"x": x}, {"mask": mask, "sinks": sinks, "out": out})
+    if not are_dense((x,), (mask, sinks, out)):
+        check_tensors("softmax", {"x": x}, {"mask": mask, "sinks": sinks, "out": out})
     options = make_options(scale, causal, window, softcap, align)
     if type(x) is not Tensor and is_sharded(x):
         return _softmax_by_shards(x, mask, sinks, options, out)
@@ -81,7 +82,8 @@ _kernels.describers[softmax] = _describe_call
 def make_options(
     scale: float, causal: bool, window: Window | None = None, softcap: float | None = None, align: str = "bottom_right"
 ) -> Options:
-    check_number("softmax", "scale", scale)
+    if type(scale) is not float:
+        check_number("softmax", "scale", scale)
     if softcap is not None:
         check_number("softmax", "softcap", softcap)
     if align not in ("bottom_right", "top_left"):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sidelong._arguments import autocast_addend, check_like, needs_grad
 from sidelong._library import call, ops
-from sidelong._operators import Gradients, Pass, is_traced
+from sidelong._operators import Gradients, Pass, is_traced, unwrapped
 
 
 class Inputs(NamedTuple):
@@ -44,14 +44,14 @@ class BackwardOutputs(NamedTuple):
     sinks: Tensor | None  # for each row
 
 
-_forward_into = ops._softmax_into.default
-_backward_into = ops._softmax_backward_into.default
+_forward_into = unwrapped(ops._softmax_into)
+_backward_into = unwrapped(ops._softmax_backward_into)
 
 
 def apply_softmax(
     x: Tensor, mask: Tensor | None, sinks: Tensor | None, true_hides: bool, options: Options, out: Tensor | None = None
 ) -> Tensor:
-    tensors = Inputs(x, autocast_addend(mask, x), sinks)
+    tensors = Inputs(x, None if mask is None else autocast_addend(mask, x), sinks)
     if out is None:
         return forward(tensors, true_hides, options)[0]
 
@@ -81,13 +81,9 @@ def softmax_gradient(out: Tensor, grad_out: Tensor, options: Options, overwrite:
     return grad_x
 
 
-def _new_like(x: Tensor) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
-
-
 def _by_rows(x: Tensor) -> Tensor:
     """The kernels take any strides, but a transposed tensor is read faster through a copy."""
-    return x.contiguous() if x.dim() > 0 and x.stride(-1) > 1 else x
+    return x if x.is_contiguous() or x.stride(-1) <= 1 else x.contiguous()
 
 
 def _new_sink_weights(tensors: Inputs) -> Tensor | None:
@@ -95,11 +91,13 @@ def _new_sink_weights(tensors: Inputs) -> Tensor | None:
 
 
 def _allocate(tensors: Inputs, true_hides: bool, options: Options, *, for_backward: bool = True) -> Outputs:
-    return Outputs(_new_like(tensors.x), _new_sink_weights(tensors) if for_backward else None)
+    out = torch.empty_like(tensors.x, memory_format=torch.contiguous_format)
+    return Outputs(out, _new_sink_weights(tensors) if for_backward else None)
 
 
 def _launch(outputs: Outputs, tensors: Inputs, true_hides: bool, options: Options) -> None:
-    call(_forward_into, _by_rows(tensors.x), tensors.mask, tensors.sinks, true_hides, *options, *outputs)
+    x, mask, sinks = tensors
+    call(_forward_into, _by_rows(x), mask, sinks, true_hides, *options, *outputs)
 
 
 def _save(ctx: Any, outputs: Outputs, tensors: Inputs, true_hides: bool, options: Options) -> None:
@@ -133,7 +131,7 @@ def _allocate_backward(
 ) -> BackwardOutputs:
     out = tensors.out
     return BackwardOutputs(
-        _new_like(out) if "x" in wanted else None,
+        torch.empty_like(out, memory_format=torch.contiguous_format) if "x" in wanted else None,
         out.new_empty(out.shape, dtype=mask_type) if "mask" in wanted else None,
         out.new_empty((*out.shape[:-1], 1), dtype=torch.float32) if "sinks" in wanted else None,
     )

@@ -1,7 +1,13 @@
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from sidelong.compat.deepspeed import DS4Sci_EvoformerAttention, attention, attention_bwd
+from support import relay
+from support.calls import library_calls
 from support.pair_attention import check, compare, make_inputs, random_grads
 
 
@@ -34,8 +40,22 @@ def test_function(each_device, length, biases):
     check(evoformer_inputs(each_device, length, biases), function=through_drop_in)
 
 
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
+@pytest.mark.parametrize("order", [(-4, -2, -3, -1), (-3, -4, -2, -1)])
+def test_output_is_contiguous_with_no_copy(each_device, batch, order):
+    q = each_device.randn(*batch, 3, 20, 2, 16)
+    strided = relay(q, [*range(len(batch)), *(q.dim() + axis for axis in order)])
+    with library_calls() as calls:
+        out = DS4Sci_EvoformerAttention(strided, q, q, [])
+    assert out.is_contiguous()
+    [(_, arguments)] = calls
+    assert out.data_ptr() in [x.data_ptr() for x in arguments if torch.is_tensor(x)]
+    torch.testing.assert_close(out, DS4Sci_EvoformerAttention(q, q, q, []))
+
+
+@pytest.mark.parametrize("mode", [nullcontext, partial(FlopCounterMode, display=False)], ids=["eager", "under a mode"])
 @pytest.mark.parametrize("biases", BIASES)
-def test_extension_calls(backend, biases):
+def test_extension_calls(backend, biases, mode):
     inputs = evoformer_inputs(backend, 40, biases)
     grads = random_grads(inputs)
     q, k, v, go = (theirs(x) for x in (inputs["q"], inputs["k"], inputs["v"], grads["out"]))
@@ -44,8 +64,9 @@ def test_extension_calls(backend, biases):
     lse = torch.full((2 * 3, 2, 64), torch.nan, device=backend.device)
     gb1, gb2 = (torch.zeros_like(bias, dtype=torch.float32) for bias in (bias1, bias2))
 
-    attention(q, k, v, bias1, bias2, o, lse)
-    attention_bwd(go, q, k, v, o, lse, torch.empty_like(lse), bias1, bias2, gq, gk, gv, gb1, gb2)
+    with mode():
+        attention(q, k, v, bias1, bias2, o, lse)
+        attention_bwd(go, q, k, v, o, lse, torch.empty_like(lse), bias1, bias2, gq, gk, gv, gb1, gb2)
     results = {name: x.transpose(-2, -3) for name, x in {"out": o, "q": gq, "k": gk, "v": gv}.items()}
     results |= {name: x.to(q.dtype) for name, x in {"key_mask": gb1, "pair_bias": gb2}.items() if name in biases}
     compare(results, inputs, grads)

@@ -46,13 +46,15 @@ def test_functions(device):
         torch.testing.assert_close(found, differentiate(formula, inputs, {"out": grad}), atol=1e-4, rtol=1e-5)
 
 
-def test_extension_calls_add_into_their_outputs(device):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_extension_calls_add_into_their_outputs(device, autocast):
     for name, formula, inputs, grad in make_steps(device):
         expected = differentiate(formula, inputs, {"out": grad})
         found = {each: torch.ones_like(x, memory_format=torch.contiguous_format) for each, x in expected.items()}
-        getattr(pointops, f"{name}_forward_cuda")(EDGES, HEADS, DIM, *inputs.values(), found["out"])
         paired = [y for each, x in inputs.items() for y in ([x, found[each]] if each in found else [x])]
-        getattr(pointops, f"{name}_backward_cuda")(EDGES, HEADS, DIM, *paired, grad)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            getattr(pointops, f"{name}_forward_cuda")(EDGES, HEADS, DIM, *inputs.values(), found["out"])
+            getattr(pointops, f"{name}_backward_cuda")(EDGES, HEADS, DIM, *paired, grad)
         torch.testing.assert_close(found, {each: x + 1 for each, x in expected.items()}, atol=1e-4, rtol=1e-5)
 
 
@@ -74,14 +76,14 @@ def test_bad_extension_calls_write_nothing(device):
 @pytest.fixture
 def sorts(monkeypatch):
     """A weak reference to the order of each sort so far."""
-    orders, sort = [], _edge_order._sort
+    orders, sort = [], _edge_order._new_order
 
     def counted(*arguments):
-        result = sort(*arguments)
-        orders.append(weakref.ref(result[0]))
-        return result
+        order = sort(*arguments)
+        orders.append(weakref.ref(order))
+        return order
 
-    monkeypatch.setattr(_edge_order, "_sort", counted)
+    monkeypatch.setattr(_edge_order, "_new_order", counted)
     return orders
 
 

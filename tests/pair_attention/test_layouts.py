@@ -40,7 +40,8 @@ def test_expanded_inputs(each_device, axis):
     inputs = make_inputs(each_device, batch=(2,), gate=True)
     for name in ("q", "v", "gate"):
         inputs[name] = inputs[name].narrow(axis, 0, 1).expand_as(inputs[name])
-    check(inputs, ordinary=False)
+    # Where all the keys have one value, the weights do not matter.
+    check(inputs, ordinary=False, may_vanish=["q", "k", "pair_bias"] if axis == 3 else [])
 
 
 def test_gradient_of_a_sum(backend):

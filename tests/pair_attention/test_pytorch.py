@@ -172,3 +172,17 @@ def test_cuda_graph(gpu):
         inputs["q"].normal_()
         graph.replay()
         assert_same_bits(results, differentiate(sidelong.pair_attention, inputs, grads))
+
+
+@pytest.mark.parametrize(("dtype", "other"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_autocast_takes_a_bias_of_the_other_16_bit_type(each_device, dtype, other, rows):
+    inputs = {name: x.float() for name, x in make_inputs(each_device, mask="float").items()}
+    bias = inputs.pop("pair_bias").to(other).requires_grad_()
+    with torch.autocast(each_device.device, dtype):
+        out = sidelong.pair_attention(**inputs, pair_bias=bias.expand(-1, rows, -1, -1, -1))
+    by_hand = sidelong.pair_attention(
+        **inputs | {name: inputs[name].to(dtype) for name in "qkv"}, pair_bias=bias.float()
+    )
+    assert torch.equal(out, by_hand)
+    torch.testing.assert_close(*(torch.autograd.grad(y, bias, by_hand.detach()) for y in (out, by_hand)))

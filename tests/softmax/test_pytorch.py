@@ -69,6 +69,15 @@ def test_autocast_leaves_the_type_alone(each_device):
         assert sidelong.softmax(each_device.randn(3, 3)).dtype == each_device.dtype
 
 
+@pytest.mark.parametrize(("dtype", "other"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_autocast_takes_a_mask_of_the_other_16_bit_type(each_device, dtype, other):
+    x, mask = each_device.randn(3, 8, dtype=dtype), each_device.randn(8, dtype=other)
+    with torch.autocast(each_device.device, dtype):
+        assert torch.equal(sidelong.softmax(x, mask=mask), sidelong.softmax(x, mask=mask.float()))
+    with pytest.raises(ValueError, match="mask must be"):
+        sidelong.softmax(x, mask=mask)
+
+
 def test_second_derivative_raises(each_device):
     x = each_device.randn(3, 5).requires_grad_()
     (grad,) = torch.autograd.grad(sidelong.softmax(x)[:, 0].sum(), x, create_graph=True)

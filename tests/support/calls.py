@@ -11,6 +11,7 @@ import torch
 import sidelong
 from sidelong import _edges_autograd, _library, _pair_attention_autograd, _residual_autograd, _softmax_autograd
 from sidelong._cli.bench.contest import check_results
+from sidelong._operators import unwrapped
 
 POINTS, NEIGHBORS, HEADS, DIM = 7, 4, 2, 8
 POINT, SCORE, EDGE = (POINTS, HEADS, DIM), (POINTS, NEIGHBORS, HEADS), (POINTS, NEIGHBORS, HEADS, DIM)
@@ -120,10 +121,12 @@ class LibraryCalls(list):
 def library_calls():
     """Records the passes that really run. A dispatch mode would change the way that a call takes."""
     calls = LibraryCalls()
+    packets = [getattr(_library.ops, name) for name in _library.ops if name.endswith("_into")]
+    operators = {unwrapped(packet): packet.default for packet in packets}
 
-    def record(operator, *arguments):
-        calls.append((operator, arguments))
-        return _library.call(operator, *arguments)
+    def record(function, *arguments):
+        calls.append((operators[function], arguments))
+        return _library.call(function, *arguments)
 
     with ExitStack() as stack:
         for module in (_edges_autograd, _pair_attention_autograd, _residual_autograd, _softmax_autograd):
