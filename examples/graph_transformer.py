@@ -2,13 +2,14 @@
 
 import argparse
 
-import numpy
 import torch
 from torch import Tensor, nn
-from training import add_flags, fit, load_array
+from training import add_flags, fit
 
 import sidelong
 from sidelong import reference
+from sidelong._cli.arrays import read_edge_index
+from sidelong._cli.failures import explained
 
 HEADS, DIM = 4, 8
 WIDTH = HEADS * DIM
@@ -49,25 +50,21 @@ def make_graph(nodes: int = 2000, size: int = 50) -> Tensor:
     return torch.cat([pairs, pairs.flip(0)], 1)
 
 
+@explained()
 def main(arguments: list[str] | None = None) -> list[list[float]]:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_flags(parser, "PyG's indices [2, edges]")
+    add_flags(parser, read_edge_index, "indices [2, edges] or [edges, 2], sources first")
     options = parser.parse_args(arguments)
     torch.manual_seed(0)
-    edge_index = make_graph()
-    if options.path is not None:
-        array = load_array(parser, options.path)
-        if array.ndim != 2 or len(array) != 2 or array.size == 0 or array.dtype.kind == "f" or array.min() < 0:
-            parser.error(f"path must hold indices [2, edges] from 0, got {array.dtype} {list(array.shape)}")
-        edge_index = torch.from_numpy(array.astype(numpy.int64))
-    edge_index = edge_index.to(options.device)
+    edge_index = (make_graph() if options.data is None else options.data).to(options.device)
     nodes = int(edge_index.max()) + 1
     edges = sidelong.Edges.from_edge_index(edge_index, nodes, nodes)  # sorted once, for every layer and step
     edge_features = edge_index[1].bincount(minlength=nodes).float().log1p()[edge_index.T]
 
     signal = torch.randn(nodes, 1, CHANNELS, device=options.device)
-    for _ in range(4):  # equal logits give the mean of the neighbours
-        signal = sidelong.edge_softmax_sum(signal.new_zeros(edges.shape), signal, edges)
+    # Equal logits give the mean of the neighbours. A node keeps some of its own signal, in case it has none.
+    for _ in range(4):
+        signal = 0.1 * signal + sidelong.edge_softmax_sum(signal.new_zeros(edges.shape), signal, edges)
     signal = signal.squeeze(1) / signal.std()
 
     noisy = signal + torch.randn_like(signal)

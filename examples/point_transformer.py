@@ -12,9 +12,11 @@ import numpy
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor, nn
-from training import add_flags, fit, load_array
+from training import add_flags, fit
 
 import sidelong
+from sidelong._cli.arrays import read_positions
+from sidelong._cli.failures import explained
 
 NEIGHBORS = 16
 WIDTH = 48
@@ -31,7 +33,7 @@ class Neighborhoods:
 
 def find_neighborhoods(positions: Tensor, device: str) -> Neighborhoods:
     distances, index = map(torch.as_tensor, KDTree(positions.numpy()).query(positions.numpy(), NEIGHBORS))
-    spacing = distances[distances.isfinite()].quantile(0.75).clamp(min=1e-12)
+    spacing = max(float(numpy.quantile(distances[distances.isfinite()].numpy(), 0.75)), 1e-12)
     present = distances <= 3 * spacing
     index = torch.where(present, index, torch.arange(len(index))[:, None])
     offsets = ((positions[:, None] - positions[index]) / spacing).float()
@@ -108,17 +110,13 @@ def make_cloud(points: int = 1500) -> Tensor:
     )
 
 
+@explained()
 def main(arguments: list[str] | None = None) -> list[list[float]]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add_flags(parser, "positions [points, 3]; further columns are ignored")
+    add_flags(parser, read_positions, "positions [points, 3]; further columns are ignored")
     options = parser.parse_args(arguments)
     torch.manual_seed(0)
-    positions = make_cloud()
-    if options.path is not None:
-        array = load_array(parser, options.path)
-        if array.ndim != 2 or len(array) == 0 or array.shape[1] < 3 or not numpy.isfinite(array[:, :3]).all():
-            parser.error(f"path must hold finite positions [points, 3], got {array.dtype} {list(array.shape)}")
-        positions = torch.from_numpy(array[:, :3].astype(numpy.float64))
+    positions = make_cloud() if options.data is None else options.data
     near = find_neighborhoods(positions, options.device)
     centred = (near.offsets - near.offsets.mean(1, keepdim=True)).cpu()
     normals = torch.linalg.eigh(centred.mT @ centred).eigenvectors[..., 0].square().to(options.device)

@@ -3,27 +3,29 @@
 import argparse
 from collections.abc import Callable
 
-import numpy
 import torch
 from torch import Tensor, nn
 
 import sidelong
+from sidelong._cli.options import positive
 
 
-def add_flags(parser: argparse.ArgumentParser, contents: str) -> None:
-    parser.add_argument("path", nargs="?", help=f"a .npy file of {contents} (default: a generated one)")
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--device", default="cuda" if sidelong.available_kernels("cuda") else "cpu")
+def add_flags(parser: argparse.ArgumentParser, read: Callable[[str], Tensor], contents: str) -> None:
+    """`read` makes the option `data` from a path."""
+    path_help = f"a .npy file of {contents} (default: a generated one)"
+    parser.add_argument("data", nargs="?", type=read, metavar="path", help=path_help)
+    parser.add_argument("--steps", type=positive, default=100)
+    parser.add_argument("--device", type=usable_device, default="cuda" if sidelong.available_kernels("cuda") else "cpu")
 
 
-def load_array(parser: argparse.ArgumentParser, path: str) -> numpy.ndarray:
-    try:
-        array = numpy.asarray(numpy.load(path))
-    except (OSError, ValueError, EOFError) as error:
-        parser.error(f"path must be a .npy file, got {path!r}: {error}")
-    if array.dtype.kind not in "iuf":
-        parser.error(f"path must hold one array of numbers, got {array.dtype}")
-    return array
+def usable_device(name: str) -> str:
+    devices = ["cpu", "cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    usable = [device for device in devices if sidelong.available_kernels(device)]
+    if name not in usable:
+        raise argparse.ArgumentTypeError(
+            f"must be one that sidelong has kernels for ({', '.join(usable)}), got {name!r}"
+        )
+    return name
 
 
 def fit(model: nn.Module, find_loss: Callable[[nn.Module, bool], Tensor], steps: int) -> list[float]:

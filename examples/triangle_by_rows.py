@@ -36,6 +36,8 @@ class TriangleAttention(nn.Module):
 
 
 def main() -> None:
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        raise SystemExit(f"Start this with torchrun: torchrun --standalone --nproc-per-node 2 {__file__}")
     device = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
     mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
     torch.manual_seed(0)

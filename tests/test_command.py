@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy
@@ -10,11 +12,12 @@ import torch
 
 import sidelong
 from sidelong.__main__ import main
-from sidelong._cli.bench import contest, pair_peers, residual, softmax
-from sidelong._cli.bench.contest import WrongResultError
+from sidelong._cli.bench import contest, edge_graphs, edges, pair_attention, pair_peers, report, residual, softmax
+from sidelong._cli.bench.flags import Settings
 from sidelong._cli.bench.pair_contender import Contender
 from sidelong._cli.bench.pair_shapes import make_case, make_shape
 from sidelong._cli.measure import peak_bytes
+from support.edges import run
 
 
 def test_info(capsys):
@@ -87,7 +90,7 @@ def test_bench_does_not_time_what_is_wrong_or_missing(each_device, tmp_path, mon
     assert "no_such_peer is not installed" in capsys.readouterr().out
 
     monkeypatch.setitem(pair_peers.CONTENDERS, "sidelong", forgets_the_mask)
-    with pytest.raises(WrongResultError):
+    with pytest.raises(SystemExit, match="sidelong was not timed, because its relative error"):
         bench(tmp_path, each_device, *shapes, "--peers")
 
 
@@ -192,6 +195,146 @@ def test_edge_bench_reads_files_and_generates_graphs(each_device, tmp_path, work
         assert all(result["error"] < 1e-5 for passes in case["contenders"].values() for result in passes.values())
 
 
+def test_edge_bench_reads_scans_and_lists_of_edges(tmp_path, capsys):
+    def read(array):
+        numpy.save(tmp_path / "input.npy", array)
+        graph = edge_graphs.read(str(tmp_path / "input.npy"))
+        return graph.points, graph.source.tolist(), graph.target.tolist()
+
+    cloud = numpy.random.default_rng(0).random((40, 3))
+    scan = numpy.insert(numpy.c_[cloud, numpy.full(40, numpy.nan)], [0, 7], numpy.nan, axis=0)
+    assert read(scan) == read(cloud)
+    assert "left out 2 of 42 points" in capsys.readouterr().err
+    pairs = numpy.array([[0, 1], [4, 1], [2, 3]])
+    assert read(pairs) == read(pairs.T) == (5, [0, 4, 2], [1, 1, 3])
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"ply\nformat ascii 1.0\n", "must be a .npy file.*it is in another format"),
+        (b"", "it is in another format"),
+        (numpy.lib.format.magic(1, 0), "must be a .npy file.*EOF"),
+        (numpy.array(["a"]), "must be a .npy file of numbers.*U1"),
+        (numpy.array([{}]), "Object arrays"),
+        (numpy.zeros(9), r"must hold positions .* got float64 \[9\]"),
+        (numpy.zeros((3, 50)), "is it transposed"),
+        (numpy.full((9, 3), numpy.nan), "only NaN or infinite"),
+        (numpy.zeros((9, 2)), "indices as integers, got float64"),
+        (numpy.zeros((2, 0), int), r"must hold indices .* got int64 \[2, 0\]"),
+        (numpy.array([[0, -1], [1, 1]]), "indices from 0 .* got -1"),
+        (numpy.array([[0, 2**63], [1, 1]], "u8"), "indices from 0 .* got 9,223"),
+    ],
+)
+def test_edge_bench_names_what_is_wrong_with_a_file(contents, message, tmp_path, capsys):
+    path = tmp_path / "input.npy"
+    path.write_bytes(contents) if isinstance(contents, bytes) else numpy.save(path, contents)
+    with pytest.raises(SystemExit):
+        main(["bench", "edges", "--inputs", str(path)])
+    assert re.search(f"--inputs: .*{message}", capsys.readouterr().err)
+
+
+def test_edge_bench_needs_little_memory_of_its_own(monkeypatch):
+    """The reference and the floor's copies each stay below the features, the results and their exact values."""
+    monkeypatch.setattr(edges, "REFERENCE_EDGES", 1)
+    monkeypatch.setattr(edges, "LARGEST_COPY", 1 << 18)
+    graph, cpu = edge_graphs.generate("cloud", 8000), torch.device("cpu")
+    order = sidelong.Edges(graph.target, graph.source, graph.points, graph.points)
+    q, k, v, grad = torch.randn(4, graph.points, edges.HEADS, edges.DIM)
+    exact = []
+    assert peak_bytes(lambda: exact.extend(edges.exact_results(order, [q, k, v], grad)), cpu) < 12 * q.nbytes
+    assert peak_bytes(lambda: edges.floors_ms(graph, Settings(cpu, q.dtype, [], 1, None, None)), cpu) < 12 * q.nbytes
+
+    inputs = {"q": q.double(), "k": k.double(), "v": v.double(), "edges": order}
+    whole, _ = run("edge_attention", inputs, grad.double(), function=sidelong.reference.edge_attention)
+    torch.testing.assert_close(exact, [x.float() for x in whole.values()])
+
+
+@pytest.mark.parametrize(
+    ("operation", "shapes"),
+    [
+        ("pair-attention", "triangle-1 triangle-1+padded+gated single-1 t5-1+extreme"),
+        ("softmax", "causal-1 padding-1 unmasked-1"),
+        ("residual", "add-1 token-1"),
+        ("edges", "cloud-1 uniform-1 power-law-1 hub-1"),
+    ],
+)
+def test_smallest_shapes(each_device, tmp_path, monkeypatch, operation, shapes):
+    for module in (softmax, residual):
+        monkeypatch.setitem(module.ELEMENTS, each_device.device, 1 << 10)
+    cases = bench(tmp_path, each_device, "--shapes", *shapes.split(), "--peers", operation=operation)["cases"]
+    assert [case["name"] for case in cases] == shapes.split()
+
+
+def test_gradient_that_should_vanish_is_still_checked():
+    out, zeros = torch.ones(100), torch.zeros(100)
+    assert contest.check_results([out, zeros + 1e-6], [out, zeros]) == pytest.approx(1e-6)
+    with pytest.raises(contest.WrongResultError):
+        contest.check_results([out, zeros + 1e-2], [out, zeros])
+
+
+@pytest.mark.parametrize("shape", ["triangle-2000000", "triangle-2000000000"])
+def test_shape_that_no_memory_holds(each_device, tmp_path, shape):
+    with pytest.raises(SystemExit, match="Out of memory"):
+        bench(tmp_path, each_device, "--shapes", shape)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), torch.OutOfMemoryError("Tried 9 GiB"), RuntimeError("CUDA error: out of memory")]
+)
+def test_running_out_of_memory_midway(error, monkeypatch):
+    def runs_out(*_):
+        raise error
+
+    monkeypatch.setattr(pair_attention, "compare", runs_out)
+    with pytest.raises(SystemExit, match="Out of memory"):
+        main(["bench", "pair-attention", "--shapes", "triangle-8"])
+
+
+@pytest.mark.parametrize("command", ["demo --picture", "bench softmax --json"])
+def test_unwritable_output_stops_before_the_work(command, tmp_path, capsys):
+    """These stop the root user too."""
+    (tmp_path / "folder.png").mkdir()
+    (tmp_path / "link.png").symlink_to(tmp_path / "missing" / "maps.png")
+    for name in ("folder.png", "link.png", "a" * 300 + ".png"):
+        with pytest.raises(SystemExit):
+            main([*command.split(), str(tmp_path / name)])
+        printed = capsys.readouterr()
+        assert "must be a file that can be written" in printed.err
+        assert not printed.out
+
+
+def test_run_that_does_not_start_keeps_the_old_results(tmp_path):
+    path = tmp_path / "results.json"
+    path.write_text("old")
+    with pytest.raises(SystemExit):
+        main(["bench", "softmax", "--json", str(path), "--kernel", "turbo"])
+    assert path.read_text() == "old"
+
+
+def test_results_record_their_commit(tmp_path, monkeypatch):
+    def git(*arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output(["git", *identity, *arguments], cwd=tmp_path, text=True).strip()
+
+    def recorded(*flags):
+        backend = SimpleNamespace(device="cpu", kernel="")
+        return bench(tmp_path, backend, "--shapes", "token-8", "--peers", *flags, operation="residual")["commit"]
+
+    monkeypatch.setattr(report, "__file__", str(tmp_path / "report.py"))
+    Path(report.__file__).write_text("first")
+    git("init")
+    git("commit", "--allow-empty", "-m", "Another project")
+    assert recorded() is None
+    assert recorded("--commit", "abc1234") == "abc1234"
+    git("add", "report.py")
+    git("commit", "-m", "This project")
+    assert recorded() == git("rev-parse", "--short", "HEAD")
+    Path(report.__file__).write_text("second")
+    assert recorded() == git("rev-parse", "--short", "HEAD") + "-dirty"
+
+
 def test_peak_memory_counts_what_is_held_at_once(each_device):
     def work():
         for _ in range(3):
@@ -204,14 +347,15 @@ def test_peak_memory_counts_what_is_held_at_once(each_device):
     ("arguments", "message"),
     [
         ("demo --steps 0", "--steps: must be a positive whole number, got '0'"),
-        ("demo --picture no/such/folder.png", "--picture: must be a file in a folder that exists"),
+        ("demo --picture no/such/folder.png", "--picture: must be a file that can be written, in a folder that"),
         ("demo --picture maps.txt", "--picture: must end in .png"),
         ("bench pair-attention --shapes square-3", "--shapes: must be KIND or KIND-SIZE"),
         ("bench pair-attention --shapes triangle-8+blunt", "--shapes: must have one of scattered, padded, "),
         ("bench pair-attention --shapes triangle-8+rows0", "--shapes: must have one of scattered, padded, "),
         ("bench pair-attention --shapes triangle-8+rowsN", "--shapes: must have one of scattered, padded, "),
         ("bench softmax --shapes causal-8+padded", "--shapes: must be KIND or KIND-SIZE"),
-        ("bench edges --inputs missing.npy", "--inputs: must be a .npy file of finite positions"),
+        ("bench edges --inputs missing.npy", "--inputs: must be a .npy file of numbers"),
+        ("bench softmax --shapes causal-99999999999999999999", "--shapes: must have sizes of at most"),
         ("bench pair-attention --kernel turbo", "forced kernel must be one"),
     ],
 )

@@ -130,6 +130,54 @@ def test_a_bad_region_writes_nothing(page, region, message):
     assert not list(page.parent.rglob("*.svg"))
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("mark", ["<!-- draw times {} -->", "<!--draw times {}-->", "  <!--  draw\ttimes {} --> \t"])
+def test_pages_as_editors_save_them(page, mark, encoding, ending):
+    """The first mark is on the first line, where a byte order mark comes before it."""
+    text = f"{mark.format(PAIR)}\nstale\n<!--end-->\n\n<!-- draw memory {PAIR} -->\nstale\n<!-- end -->"
+    page.write_text(text, encoding=encoding, newline=ending)
+    main(["draw", str(page)])
+    lines = page.read_bytes().decode().split(ending)
+    assert {"| `triangle-64` | 13.8 / 33.4 | 16.5 / 57.2 |", "| `triangle-64` | 9 | 21 |"} <= set(lines)
+    assert "stale" not in lines
+
+
+def test_a_page_that_is_not_utf_8(page):
+    page.write_text(f"<!-- draw times {PAIR} -->\n<!-- end -->\n", encoding="utf-16")
+    with pytest.raises(SystemExit, match=r"page\.md must be saved as UTF-8"):
+        main(["draw", str(page)])
+
+
+def test_an_unwritable_plot_writes_nothing(page):
+    (page.parent / RESIDUAL).with_suffix(".svg").mkdir()
+    page.write_text(f"<!-- draw plot {PAIR} -->\n<!-- end -->\n<!-- draw plot {RESIDUAL} -->\n<!-- end -->\n")
+    with pytest.raises(SystemExit, match=r"Is a directory.*residual_format_1\.svg"):
+        main(["draw", str(page)])
+    assert not (page.parent / PAIR).with_suffix(".svg").exists()
+
+
+@pytest.mark.parametrize(("field", "words"), [("commit", "measured at"), ("added_in", "results added in")])
+def test_commit_is_drawn(page, field, words):
+    results = json.loads((page.parent / PAIR).read_text())
+    (page.parent / "new.json").write_text(json.dumps(results | {field: "abc1234"}))
+    assert draw(page, "machine new.json")[0].endswith(f"; {words} commit `abc1234`.")
+
+
+def test_cases_of_different_types_are_told_apart(page):
+    results = json.loads((page.parent / PAIR).read_text())
+    (page.parent / "half.json").write_text(json.dumps(results | {"dtype": "float16"}))
+    rows = draw(page, f"times {PAIR} half.json")[2:]
+    assert [row.split("`")[1] for row in rows] == ["triangle-64, float32", "triangle-64, float16"]
+
+
+def test_the_manuals_tables_are_those_of_its_results(tmp_path):
+    docs = shutil.copytree(Path(__file__).parents[1] / "docs", tmp_path / "docs")
+    pages = {page: page.read_bytes() for page in (docs / "performance.md", *docs.glob("performance/*.md"))}
+    main(["draw", *(str(page) for page in pages if page.name != "benchmarks.md")])
+    assert [page.name for page, text in pages.items() if page.read_bytes() != text] == []
+
+
 def test_a_page_with_no_region(page):
     page.write_text("# Nothing\n")
     with pytest.raises(SystemExit, match="must have a line <!-- draw"):

@@ -11,6 +11,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise SystemExit(f"The sidelong command needs {', '.join(missing)}: pip install 'sidelong[cli]'")
     from sidelong._cli import demo, draw, info
     from sidelong._cli.bench import edges, models, pair_attention, residual, softmax
+    from sidelong._cli.failures import explained
 
     parser = argparse.ArgumentParser("sidelong", description="Fused attention kernels for Hopper GPUs and CPUs.")
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -23,12 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     residual.configure(operations.add_parser("residual", help="the residual epilogue"))
     edges.configure(operations.add_parser("edges", help="attention over edges"))
     models.configure(operations.add_parser("models", help="a block of each installed protein model, before and after"))
-    draw.configure(commands.add_parser("draw", help="redraw a page's tables and plots from benchmarks' JSON files"))
-    options = parser.parse_args(arguments)
-    try:
+    draw.configure(commands.add_parser("draw", help="redraw pages' tables and plots from benchmarks' JSON files"))
+    with explained():
+        options = parser.parse_args(arguments)
         options.run(options)
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
 
 
 if __name__ == "__main__":

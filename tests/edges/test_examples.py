@@ -43,8 +43,43 @@ def test_reads_a_file(example, tmp_path, capsys):
     example.main([str(path), "--steps", "2", "--device", "cpu"])
     assert ("11 points" if is_cloud else "11 nodes") in capsys.readouterr().out
 
-    numpy.save(path, array[0])
-    for bad in (path, tmp_path / "missing.npy"):
+
+def train(example, array, tmp_path):
+    numpy.save(tmp_path / "input.npy", array)
+    return example.main([str(tmp_path / "input.npy"), "--steps", "2", "--device", "cpu"])
+
+
+@pytest.mark.parametrize("example", ["point_transformer"], indirect=True)
+def test_scan_with_colours_and_missing_points(example, tmp_path, capsys):
+    cloud = numpy.random.default_rng(0).random((30, 3))
+    scan = numpy.insert(numpy.c_[cloud, numpy.arange(30)], [0, 7], numpy.nan, axis=0)
+    assert train(example, scan, tmp_path) == train(example, cloud, tmp_path)
+    assert "left out 2 of 32 points" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("example", ["graph_transformer"], indirect=True)
+def test_shallow_tree_with_a_row_for_each_edge(example, tmp_path):
+    pairs = numpy.array([[1, 0], [2, 0], [3, 1], [4, 1], [5, 2]])
+    assert train(example, pairs, tmp_path) == train(example, pairs.T, tmp_path)
+
+
+@each_example
+def test_bad_input_gets_a_message(example, tmp_path, capsys):
+    numpy.save(tmp_path / "flat.npy", numpy.zeros(9))
+    (tmp_path / "scan.xyz").write_text("0 0 0\n")
+    for arguments, message in (
+        ([tmp_path / "flat.npy"], "got float64 [9]"),
+        ([tmp_path / "scan.xyz"], "it is in another format"),
+        ([tmp_path / "missing.npy"], "No such file"),
+        (["--device", "gpu"], "--device: must be one that sidelong has kernels for"),
+    ):
         with pytest.raises(SystemExit):
-            example.main([str(bad)])
-        assert "path must" in capsys.readouterr().err
+            example.main(list(map(str, arguments)))
+        assert message in capsys.readouterr().err
+
+
+@each_example
+def test_running_out_of_memory_gets_a_message(example, monkeypatch):
+    monkeypatch.setattr(example, "fit", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(SystemExit, match="Out of memory"):
+        example.main(["--device", "cpu"])

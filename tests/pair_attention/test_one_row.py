@@ -17,7 +17,8 @@ def one_row(backend, **sizes):
 def test_sizes(sm80, keys, dim, bias_type):
     """With two keys, the mask leaves some queries one, and the gradient of their scores cancels."""
     inputs = one_row(sm80, queries=45, keys=keys, dim=dim, mask="float", gate=True)
-    check(inputs | {"pair_bias": inputs["pair_bias"].to(bias_type), "scale": -0.3}, ordinary=keys > 2)
+    inputs |= {"pair_bias": inputs["pair_bias"].to(bias_type), "scale": -0.3}
+    check(inputs, ordinary=keys > 2, may_vanish=[] if keys > 2 else ["key_mask"])
 
 
 @pytest.mark.parametrize("shape", [None, (1, 1, 2, 70, 301), (3, 1, 1, 70, 301), (1, 301), (70, 1)])

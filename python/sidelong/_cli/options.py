@@ -1,6 +1,7 @@
 """Flags that several commands have."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -15,11 +16,22 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def check_writable(path: Path) -> None:
+    """Raises the OSError that writing would, and leaves the file as it was. Permissions alone do not tell."""
+    existed = path.exists()
+    path.open("ab").close()
+    if not existed:
+        path.resolve().unlink()
+
+
 def new_file(text: str) -> Path:
     """Checked before the run, so that a typing error does not cost its results."""
-    path = Path(text).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"must be a file in a folder that exists, got {text!r}")
+    path = Path(os.path.expanduser(text))
+    try:
+        check_writable(path)
+    except OSError as error:
+        expected = "a file that can be written, in a folder that exists"
+        raise argparse.ArgumentTypeError(f"must be {expected}, got {text!r}: {error.strerror}") from None
     return path
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sidelong._cli.failures import first_line, is_out_of_memory
 from sidelong._cli.measure import call_ms, peak_bytes, replay_ms
 
 Result = dict[str, Any]
@@ -16,6 +17,7 @@ PASSES = ("forward", "both")
 
 # The relative L2 error above which a contender is not timed. Rounding stays several times under it.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+VANISHING = 1e-9  # a gradient below this share of the output is the float64 reference's rounding
 
 # Where the number of timed calls is fitted to their length: how long they should take together, and its limits.
 FITTED_MS, FEWEST_CALLS, MOST_CALLS = 100, 5, 101
@@ -32,8 +34,13 @@ def compile_afresh(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def check_results(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
-    """Returns the largest relative L2 error."""
-    errors = [(x.to(y.dtype) - y).norm() / y.norm().clamp(min=1e-3) for x, y in zip(found, exact, strict=True)]
+    """Returns the largest relative L2 error.
+
+    A gradient that vanishes, as that of the scores does with one key, is measured against the output, which is first.
+    """
+    norms = [y.norm() for y in exact]
+    sizes = [(norm if norm > VANISHING * norms[0] else norms[0]).clamp(min=1e-3) for norm in norms]
+    errors = [(x.to(y.dtype) - y).norm() / size for x, y, size in zip(found, exact, sizes, strict=True)]
     error = torch.stack(errors).max().item()
     dtype = found[0].dtype
     if dtype == torch.float32 and found[0].is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
@@ -87,7 +94,4 @@ def _attempt(measure: Callable[[], Result], excused: bool) -> Result:
             raise
         if isinstance(error, ModuleNotFoundError):
             return {"skipped": f"{error.name} is not installed"}
-        if isinstance(error, torch.OutOfMemoryError):
-            return {"skipped": "out of memory"}
-        lines = str(error).strip().splitlines()
-        return {"skipped": lines[0][:200] if lines else type(error).__name__}
+        return {"skipped": "out of memory" if is_out_of_memory(error) else first_line(error)}

@@ -1,13 +1,13 @@
 """The graphs of `sidelong bench edges`: generated, or read from a file."""
 
-import argparse
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy
 import torch
 from torch import Tensor
+
+from sidelong._cli import arrays
 
 NEIGHBORS = 16
 MEAN_DEGREE = 10
@@ -60,17 +60,10 @@ def generate(kind: str, edges: int) -> Graph:
     return KINDS[kind](f"{kind}-{edges}", edges)
 
 
-def read(text: str) -> Graph:
-    path = Path(text).expanduser()
-    expected = "a .npy file of finite positions [points, 3], or of indices [2, edges] from 0"
-    try:
-        array = numpy.asarray(numpy.load(path))
-    except (OSError, ValueError, EOFError) as error:
-        raise argparse.ArgumentTypeError(f"must be {expected}, got {text!r}: {error}") from None
-    if array.ndim == 2 and array.size > 0 and array.dtype.kind in "iuf" and numpy.isfinite(array).all():
-        if array.shape[0] == 2 and array.dtype.kind != "f" and array.min() >= 0:
-            source, target = torch.from_numpy(array.astype(numpy.int64, order="C"))
-            return Graph(path.stem, target, source, int(array.max()) + 1)
-        if array.shape[1] == 3:
-            return _cloud(path.stem, torch.from_numpy(array.astype(numpy.float64)))
-    raise argparse.ArgumentTypeError(f"must be {expected}, got {array.dtype} {list(array.shape)} in {text!r}")
+def read(path: str) -> Graph:
+    """An axis of two means a graph, except in the positions of two points."""
+    array, name = arrays.load(path), Path(path).stem
+    if 2 not in array.shape or (array.shape == (2, 3) and array.dtype.kind == "f"):
+        return _cloud(name, arrays.positions(array, path))
+    source, target = index = arrays.edge_index(array, path)
+    return Graph(name, target, source, int(index.max()) + 1)

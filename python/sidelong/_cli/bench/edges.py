@@ -25,11 +25,18 @@ from sidelong.compat import pointops
 PEERS = ["pyg", "eager", "compile"]
 HEADS, DIM = 8, 16
 EDGES = {"cuda": 10_000_000, "cpu": 200_000}
+# These bound the memory that the benchmark needs beyond that of the work it times.
+REFERENCE_EDGES = (
+    1 << 16
+)  # the float64 reference holds about this many at a time, or one for each point if that is more
+LARGEST_COPY = 1 << 28  # in bytes. Three sets of it outgrow the caches, so a longer copy's time is in proportion
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, KINDS, PEERS)
-    inputs_help = ".npy files of positions [points, 3] or of PyG's indices [2, edges], in place of the default shapes"
+    inputs_help = (
+        ".npy files of positions [points, 3 or more] or of indices [2, edges] or [edges, 2], in place of shapes"
+    )
     parser.add_argument("--inputs", nargs="+", type=edge_graphs.read, default=[], metavar="FILE", help=inputs_help)
     work_help = "edge_attention (the default), or the relation and fusion steps of pointops"
     parser.add_argument("--work", choices=["attention", "pointops"], default="attention", help=work_help)
@@ -108,23 +115,50 @@ def make_contenders(work: str, edges: Edges, points: int) -> dict[str, Callable[
 
 
 def exact_results(edges: Edges, inputs: list[Tensor], grad: Tensor) -> list[Tensor]:
-    """The output and the gradients, computed by the reference in float64 a head at a time."""
+    """The output and the gradients, computed by the reference in float64, for one head and some targets at a time."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, weight: Tensor | None = None) -> Tensor:
+    def attend(piece: Edges, q: Tensor, k: Tensor, v: Tensor, weight: Tensor | None = None) -> Tensor:
         if weight is None:
-            return reference.edge_attention(q, k, v, edges)
-        return reference.edge_sum(reference.edge_dot(q, k, edges, weight), v, edges)
+            return reference.edge_attention(q, k, v, piece)
+        return reference.edge_sum(reference.edge_dot(q, k, piece, weight), v, piece)
 
-    def of_head(head: int) -> list[Tensor]:
-        *parts, part_grad = (x[:, head : head + 1].double() if x.dim() == 3 else x.double() for x in (*inputs, grad))
-        return [x.float() for x in run_pass(attend, parts, [part_grad])]
+    # No target's edges are split between pieces, so the pieces' outputs and gradients add up to the whole graph's.
+    count = -(-len(edges.target) // max(len(grad), REFERENCE_EDGES))
+    masks = (edges.target % count == piece for piece in range(count))
+    pieces = [Edges(edges.target[mask], edges.source[mask], len(grad), len(grad)) for mask in masks]
 
-    results = zip(*map(of_head, range(HEADS)), strict=True)
-    return [torch.cat(parts, 1) if parts[0].dim() == 3 else torch.stack(parts).sum(0) for parts in results]
+    results = [torch.zeros_like(x, dtype=torch.float32) for x in (grad, *inputs)]
+    for head in range(HEADS):
+        *parts, part_grad = (_of_head(x, head).double() for x in (*inputs, grad))
+        sums = [torch.zeros_like(x) for x in (part_grad, *parts)]
+        for piece in pieces:
+            for total, term in zip(sums, run_pass(partial(attend, piece), parts, [part_grad]), strict=True):
+                total += term
+        for result, total in zip(results, sums, strict=True):
+            _of_head(result, head).add_(total)
+    return results
+
+
+def _of_head(x: Tensor, head: int) -> Tensor:
+    """All heads share pointops' weight."""
+    return x[:, head : head + 1] if x.dim() == 3 else x
+
+
+def floors_ms(graph: Graph, settings: Settings) -> dict[str, float]:
+    """The forward pass moves four tensors of features and the backward pass seven, and each reads the indices."""
+
+    def floor(tensors: int) -> float:
+        moved = tensors * graph.points * HEADS * DIM * settings.dtype.itemsize + 4 * len(graph.target)
+        timed = min(moved, LARGEST_COPY)
+        return copy_ms(timed, settings) * moved / timed
+
+    forward = floor(4)
+    return {"forward": forward, "both": forward + floor(7)}
 
 
 def compare(graph: Graph, work: str, settings: Settings) -> Result:
     device, points = settings.device, graph.points
+    floors = floors_ms(graph, settings)  # first, while nothing else takes memory
     sort = partial(Edges, graph.target.to(device), graph.source.to(device), points, points)
     edges = sort()
     torch.manual_seed(0)
@@ -132,9 +166,6 @@ def compare(graph: Graph, work: str, settings: Settings) -> Result:
     if work == "pointops":
         inputs.append(torch.randn(DIM, dtype=settings.dtype, device=device))
     exact = exact_results(edges, inputs, grad)
-    index_bytes = 4 * len(graph.target)
-    forward, backward = (copy_ms(count * grad.nbytes + index_bytes, settings) for count in (4, 7))
-    floors = {"forward": forward, "both": forward + backward}
     contenders = make_contenders(work, edges, points)
 
     def measure(name: str, which: str) -> Result:

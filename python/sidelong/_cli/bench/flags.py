@@ -10,7 +10,10 @@ from pathlib import Path
 import torch
 
 import sidelong
+from sidelong._cli.bench.contest import WrongResultError
 from sidelong._cli.options import add_device, choose_device, new_file, positive
+
+LARGEST_SIZE = 2**31 - 1
 
 
 def add_flags(
@@ -33,6 +36,8 @@ def add_flags(
         match = re.fullmatch(r"(.+?)(?:-([1-9][0-9]*))?", plain)
         if match is None or match[1] not in kinds:
             raise argparse.ArgumentTypeError(f"must be KIND or KIND-SIZE, with one of {', '.join(kinds)}, got {text!r}")
+        if any(int(number) > LARGEST_SIZE for number in re.findall("[0-9]+", text)):
+            raise argparse.ArgumentTypeError(f"must have sizes of at most {LARGEST_SIZE:,}, got {text!r}")
         return "+".join([match[1], *added]), None if match[2] is None else int(match[2])
 
     shapes_help = f"the kinds are {', '.join(kinds)} (default: each, at usual sizes)"
@@ -48,6 +53,9 @@ def add_flags(
     repeats_help = f"timed calls (default: {repeats or '21 on a GPU, 5 on a CPU'})"
     parser.add_argument("--repeats", type=positive, default=repeats, help=repeats_help)
     parser.add_argument("--json", type=new_file, metavar="FILE", help="also write the results here")
+    parser.add_argument(
+        "--commit", help="the commit to record with them (default: that of an editable install's clone)"
+    )
 
 
 @dataclass(frozen=True)
@@ -57,17 +65,24 @@ class Settings:
     peers: list[str]
     repeats: int
     json: Path | None
+    commit: str | None
 
 
 @contextmanager
 def settings_from(options: argparse.Namespace, family: str, probe: Callable[[torch.Tensor], str]) -> Iterator[Settings]:
-    """Forces the kernel, if asked. `probe` names the kernel for a small tensor, so that a refusal comes at once."""
+    """Forces the kernel, if asked. `probe` names the kernel for a small tensor, so that a refusal comes at once.
+
+    The run stops with a message if sidelong refuses a shape or fails the check.
+    """
     device = choose_device(options.device, family)
     on_gpu = device.type == "cuda"
     dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
-    with sidelong.force_kernel(options.kernel):
-        try:
+    repeats = options.repeats or (21 if on_gpu else 5)
+    try:
+        with sidelong.force_kernel(options.kernel):
             probe(torch.empty(1, 1, 1, 8, dtype=dtype, device=device))
-        except ValueError as error:
-            raise SystemExit(str(error)) from None
-        yield Settings(device, dtype, options.peers, options.repeats or (21 if on_gpu else 5), options.json)
+            yield Settings(device, dtype, options.peers, repeats, options.json, options.commit)
+    except ValueError as error:
+        raise SystemExit(str(error)) from None
+    except WrongResultError as error:
+        raise SystemExit(f"sidelong was not timed, because {error}") from None

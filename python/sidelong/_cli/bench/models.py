@@ -12,6 +12,7 @@ from sidelong._cli.bench.contest import Result, check_results, measure_all
 from sidelong._cli.bench.flags import Settings, add_flags, settings_from
 from sidelong._cli.bench.model_blocks import MODELS, Block, make_block
 from sidelong._cli.bench.report import Report
+from sidelong._cli.failures import is_out_of_memory
 from sidelong._cli.measure import call_ms, peak_bytes
 from sidelong.compat import models
 
@@ -79,7 +80,9 @@ def compare(model: str, block: Block, tokens: int, settings: Settings) -> Result
             error = check_results([x.to(dtype) for x in work()], exact)
             peak, ms = peak_bytes(work, device), call_ms(work, device, settings.repeats)
             return {"error": error, "peak_bytes": peak, "ms": ms}
-        except torch.OutOfMemoryError:
+        except (MemoryError, RuntimeError) as failure:
+            if not is_out_of_memory(failure):
+                raise
             return {"skipped": "out of memory"}
         finally:
             models.uninstall(model)

@@ -1,6 +1,8 @@
 """Prints a benchmark's results and saves them."""
 
 import json
+import subprocess
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -11,7 +13,22 @@ from sidelong._cli.bench.contest import Result
 from sidelong._cli.bench.flags import Settings
 from sidelong._cli.info import describe_build, describe_device
 
-FORMAT = 1  # of the JSON; docs/performance.md lists its fields
+FORMAT = 1  # of the JSON; docs/performance/benchmarks.md lists its fields
+
+
+def source_commit() -> str | None:
+    """The commit of the clone that this code runs from, with "-dirty" after it if the clone has changes."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(
+            ["git", *arguments], cwd=Path(__file__).parent, text=True, stderr=subprocess.PIPE
+        )
+
+    try:
+        git("ls-files", "--error-unmatch", Path(__file__).name)  # a wheel may be installed inside another repository
+        return git("describe", "--always", "--dirty", "--exclude=*").strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
 
 
 class Report:
@@ -26,7 +43,8 @@ class Report:
         self.console = Console(highlight=False)
         self.on_gpu = settings.device.type == "cuda"
         self.path = settings.json
-        self.header = {"format": FORMAT, "operation": operation, **describe_build()}
+        commit = settings.commit or source_commit()
+        self.header = {"format": FORMAT, "operation": operation, "commit": commit, **describe_build()}
         self.header |= {"device": describe_device(settings.device), "dtype": str(settings.dtype).removeprefix("torch.")}
         self.cases: list[Result] = []
         self.console.print(f"{operation}, {self.header['dtype']}, {self.header['device']}")

@@ -1,4 +1,4 @@
-"""`sidelong draw`: rewrites the marked regions of a Markdown page. docs/performance.md describes the marks."""
+"""`sidelong draw`: rewrites the marked regions of Markdown pages. docs/performance/benchmarks.md describes them."""
 
 import argparse
 import re
@@ -8,8 +8,14 @@ from urllib.parse import quote
 
 from sidelong._cli.draw import tables
 from sidelong._cli.draw.results import PageError, load
+from sidelong._cli.options import check_writable
 
-REGION = re.compile(r"^(<!-- draw (.*?) -->) *\n(?:((?:(?!<!-- draw ).*\n)*?)(<!-- end -->))?", re.MULTILINE)
+# In Markdown, a line that is indented by four spaces is code.
+OPENING = r" {0,3}<!--[ \t]*draw[ \t]"
+REGION = re.compile(
+    rf"^(?P<start>{OPENING}(?P<mark>.*?)-->.*)(?:\n(?:(?!{OPENING}).*\n)*?(?P<end> {{0,3}}<!--[ \t]*end[ \t]*-->))?",
+    re.MULTILINE,
+)
 TEXTS = {
     "times": tables.times,
     "calls": tables.calls,
@@ -20,38 +26,49 @@ TEXTS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("page", type=Path, help="a Markdown file with regions marked <!-- draw KIND FILE.json -->")
+    page_help = "a Markdown file with regions marked <!-- draw KIND FILE.json -->"
+    parser.add_argument("pages", nargs="+", type=Path, metavar="page", help=page_help)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
-    """Writes nothing unless every region can be drawn."""
+    """Writes nothing unless every region can be drawn and every file written."""
+    files: dict[Path, str] = {}
     try:
-        files = draw_page(options.page)
+        for page in options.pages:
+            draw_page(page, files)
+        for path in files:
+            check_writable(path)
         for path, text in files.items():
-            path.write_text(text, encoding="utf-8")
+            path.write_text(text, encoding="utf-8", newline="")
             print(f"Wrote {path}")
-    except (OSError, UnicodeDecodeError, PageError) as error:
+    except (OSError, PageError) as error:
         raise SystemExit(f"sidelong draw: {error}") from None
 
 
-def draw_page(page: Path) -> dict[Path, str]:
-    """The new text of the page and of each of its plots."""
-    files: dict[Path, str] = {}
+def draw_page(page: Path, files: dict[Path, str]) -> None:
+    """Adds the new text of the page, with the line endings that it has, and of each of its plots to `files`."""
 
     def redraw(region: re.Match[str]) -> str:
         try:
-            if region[4] is None:
+            if region["end"] is None:
                 raise PageError("the region must close with a line <!-- end -->, got none")
-            return f"{region[1]}\n\n{draw_region(region[2], page.parent, files)}\n\n{region[4]}"
+            return "\n\n".join(
+                [region["start"], draw_region(region["mark"].strip(), page.parent, files), region["end"]]
+            )
         except (OSError, PageError) as error:
             line = region.string.count("\n", 0, region.start()) + 1
             raise PageError(f"{page}, line {line}: {error}") from None
 
-    text, regions = REGION.subn(redraw, page.read_text(encoding="utf-8"))
+    try:
+        with page.open(encoding="utf-8-sig") as file:
+            old, ending = file.read(), "\r\n" if file.newlines == "\r\n" else "\n"
+    except UnicodeDecodeError as error:
+        raise PageError(f"{page} must be saved as UTF-8, got: {error}") from None
+    text, regions = REGION.subn(redraw, old)
     if regions == 0:
         raise PageError(f"{page} must have a line <!-- draw KIND FILE.json -->, got none")
-    return files | {page: text}
+    files[page] = text.replace("\n", ending)
 
 
 def draw_region(mark: str, folder: Path, plots: dict[Path, str]) -> str:
@@ -62,9 +79,10 @@ def draw_region(mark: str, folder: Path, plots: dict[Path, str]) -> str:
     from sidelong._cli.draw.plot import plot
 
     picture = Path(names[0]).with_suffix(".svg")
-    if folder / picture in plots:
+    path = (folder / picture).resolve()
+    if path in plots:
         raise PageError(f"each plot must start with a file of its own, got {names[0]} twice")
-    plots[folder / picture] = plot(results)
+    plots[path] = plot(results)
     return f"![Each peer's time as a multiple of sidelong's]({quote(picture.as_posix())})"
 
 

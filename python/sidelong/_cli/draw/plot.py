@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from sidelong._cli.bench.contest import PASSES, Result
-from sidelong._cli.draw.results import Results, ms_of, result_of, title_of
+from sidelong._cli.draw.results import Results, label_of, ms_of, result_of, title_of
 
 MARKERS = "osD^vP*X"
 
@@ -30,7 +30,7 @@ def make_figure(results: Results) -> Figure:
             ratios = [_ratio(case, name, which) for case in results.cases]
             panel.plot(ratios, rows, MARKERS[i % len(MARKERS)], alpha=0.85, label=title_of(name).strip("`"))
         panel.set(title=title, xscale="log", xlabel="Time over sidelong's (slower to the right)")
-        panel.set_yticks(rows, [case["name"] for case in results.cases])
+        panel.set_yticks(rows, [label_of(case) for case in results.cases])
         panel.set_ylim(len(rows) - 0.5, -0.5)
         panel.xaxis.set(
             major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter()
@@ -38,7 +38,8 @@ def make_figure(results: Results) -> Figure:
         panel.grid(alpha=0.3)
     low, high = panels[0].get_xlim()
     panels[0].set_xlim(min(low, 0.5), max(high, 2))  # so that the axis always has a scale
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=6 if len(labels) <= 6 else 4, frameon=False)
     return figure
 
 

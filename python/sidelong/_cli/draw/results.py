@@ -44,6 +44,10 @@ def title_of(contender: str) -> str:
     return TITLES.get(contender, contender)
 
 
+def label_of(case: Result) -> str:
+    return f"{case['name']}, {case['dtype']}" if "dtype" in case else str(case["name"])
+
+
 def result_of(case: Result, contender: str, which: str) -> Result:
     """Empty if the contender was not in the run, could not run, or failed the check."""
     result: Result = case["contenders"].get(contender, {}).get(which, {})
@@ -56,9 +60,10 @@ def ms_of(result: Result) -> float:
 
 
 def load(paths: Sequence[Path], shapes: list[str] | None, peers: list[str] | None) -> Results:
-    """By default, every shape, and every peer that has a result."""
+    """By default, every shape, and every peer that has a result. Cases get a `dtype` if the files' differ."""
     files = [_read(path) for path in paths]
-    cases = [case for file in files for case in file["cases"]]
+    is_mixed = len({file["dtype"] for file in files}) > 1
+    cases = [case | ({"dtype": file["dtype"]} if is_mixed else {}) for file in files for case in file["cases"]]
     if shapes is not None:
         _check_names("--shapes", shapes, [case["name"] for case in cases])
         cases = [case for name in shapes for case in cases if case["name"] == name]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sidelong._cli.bench.contest import PASSES, Result
 from sidelong._cli.bench.report import backward_rate
-from sidelong._cli.draw.results import Results, ms_of, result_of, title_of
+from sidelong._cli.draw.results import Results, label_of, ms_of, result_of, title_of
 
 MISSING = "\N{EN DASH}"
 
@@ -13,7 +13,11 @@ def times(results: Results) -> str:
     """A row for each shape. An operation that memory bounds also gets sidelong's share of a copy's rate."""
     rated = any("forward_bytes" in case for case in results.cases)
     rows = [
-        [f"`{case['name']}`", *([_rates(case)] if rated else []), *(_times(case, name) for name in results.contenders)]
+        [
+            f"`{label_of(case)}`",
+            *([_rates(case)] if rated else []),
+            *(_times(case, name) for name in results.contenders),
+        ]
         for case in results.cases
     ]
     return _table(["Shape", *(["Rate"] if rated else []), *map(title_of, results.contenders)], rows)
@@ -21,12 +25,12 @@ def times(results: Results) -> str:
 
 def calls(results: Results) -> str:
     """The same of the whole call from Python, in microseconds."""
-    rows = [[f"`{case['name']}`", *(_calls(case, name) for name in results.contenders)] for case in results.cases]
+    rows = [[f"`{label_of(case)}`", *(_calls(case, name) for name in results.contenders)] for case in results.cases]
     return _table(["Eager call, µs", *map(title_of, results.contenders)], rows)
 
 
 def memory(results: Results) -> str:
-    rows = [[f"`{case['name']}`", *(_peak(case, name) for name in results.contenders)] for case in results.cases]
+    rows = [[f"`{label_of(case)}`", *(_peak(case, name) for name in results.contenders)] for case in results.cases]
     return _table(["Peak MB", *map(title_of, results.contenders)], rows)
 
 
@@ -38,12 +42,22 @@ def detail(results: Results) -> str:
     rows = [["Floor", *floors, ""]] if any(floors) else []
     for name in results.contenders:
         rows.append([title_of(name), *(_with_call(case, name, which) for case, which in columns), _peak(last, name)])
-    return _table(["", *(f"`{case['name']}` {which}" for case, which in columns), f"`{last['name']}` peak MB"], rows)
+    return _table(
+        ["", *(f"`{label_of(case)}` {which}" for case, which in columns), f"`{label_of(last)}` peak MB"], rows
+    )
 
 
 def machine(results: Results) -> str:
-    lines = (f"{file['device']}, in {file['dtype']}, with PyTorch {file['torch']}." for file in results.files)
+    lines = (
+        f"{file['device']}, in {file['dtype']}, with PyTorch {file['torch']}{_commit(file)}." for file in results.files
+    )
     return " ".join(dict.fromkeys(lines))
+
+
+def _commit(file: Result) -> str:
+    if file.get("commit"):
+        return f"; measured at commit `{file['commit']}`"
+    return f"; results added in commit `{file['added_in']}`" if "added_in" in file else ""
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
