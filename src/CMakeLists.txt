@@ -1,6 +1,6 @@
 file(GLOB common_sources CONFIGURE_DEPENDS */*.cpp)
 file(GLOB cpu_sources CONFIGURE_DEPENDS */cpu/*.cpp) # compiled once for each level
-file(GLOB cluster_sources CONFIGURE_DEPENDS softmax/cuda/*.cu residual/cuda/*.cu) # these differ on Hopper
+file(GLOB cluster_sources CONFIGURE_DEPENDS softmax/cuda/*.cu residual/cuda/*.cu */cuda/exact_backward.cu) # these differ on Hopper
 file(GLOB ampere_sources CONFIGURE_DEPENDS cuda/*.cu */cuda/*.cu */sm80/*.cu)
 list(REMOVE_ITEM ampere_sources ${cluster_sources})
 file(GLOB hopper_sources CONFIGURE_DEPENDS cuda/hopper/*.cu */sm90/*.cu)

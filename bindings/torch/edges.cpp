@@ -35,6 +35,20 @@ Tensor sort(const Tensor& target, const Tensor& source, std::int64_t num_targets
   return order;
 }
 
+void refresh(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources,
+             const Tensor& order) {
+  const EdgeIndices indices{view_of(target), view_of(source), num_targets, num_sources};
+  const std::string any_kernel;
+  const Context context = context_for(indices.target.device, any_kernel);
+  const Scratch scratch(target, sort_edges_workspace(indices, context));
+  refresh_edges(indices, view_of(order), context, scratch.workspace());
+}
+
+Numbers unread_summary(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources) {
+  const EdgeSummary summary = unread_edge_summary({view_of(target), view_of(source), num_targets, num_sources});
+  return {summary.begin(), summary.end()};
+}
+
 void check(const Numbers& summary) { check_edges(summary_of(summary)); }
 
 std::string kernel_name(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe scores, Maybe weight,
@@ -74,12 +88,15 @@ void backward(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe
 
 }  // namespace
 
+#define SIDELONG_INDICES "Tensor target, Tensor source, int num_targets, int num_sources"
 #define SIDELONG_INPUTS                                                                                     \
   "Tensor? q, Tensor? k, Tensor? v, Tensor? edge_key, Tensor? edge_value, Tensor? scores, Tensor? weight, " \
   "Tensor? keep, Tensor order, int[] summary, int operation, float? scale, str kernel"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
-  m.def("_edges_sort(Tensor target, Tensor source, int num_targets, int num_sources) -> Tensor");
+  m.def("_edges_sort(" SIDELONG_INDICES ") -> Tensor");
+  m.def("_edges_refresh(" SIDELONG_INDICES ", Tensor(a!) order) -> ()");
+  m.def("_edges_unread_summary(" SIDELONG_INDICES ") -> int[]");
   m.def("_edges_check(int[] summary) -> ()");
   m.def("_edges_kernel(" SIDELONG_INPUTS ") -> str");
   m.def("_edges_into(" SIDELONG_INPUTS ", Tensor(a!) out, Tensor(b!)? statistics) -> ()");
@@ -91,6 +108,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(sidelong, CompositeExplicitAutograd, m) {
   m.impl("_edges_sort", TORCH_BOX(&sort));
+  m.impl("_edges_refresh", TORCH_BOX(&refresh));
+  m.impl("_edges_unread_summary", TORCH_BOX(&unread_summary));
   m.impl("_edges_check", TORCH_BOX(&check));
   m.impl("_edges_kernel", TORCH_BOX(&kernel_name));
   m.impl("_edges_into", TORCH_BOX(&forward));

@@ -30,6 +30,14 @@ std::int64_t edge_order_size(const EdgeIndices& indices);
 std::size_t sort_edges_workspace(const EdgeIndices& indices, const Context& context);
 void sort_edges(const EdgeIndices& indices, const TensorView& order, const Context& context, Workspace workspace);
 
+// For indices that may have changed since sort_edges wrote `order` for the same shape and counts. A GPU compares them
+// with those in `order`, and sorts again only if they differ. It takes the workspace of sort_edges.
+void refresh_edges(const EdgeIndices& indices, const TensorView& order, const Context& context, Workspace workspace);
+
+// A summary that serves any order of this shape and these counts, for a caller that cannot wait for the device.
+// Operations then take more workspace and launches, and an index out of range makes the forward pass's output all NaN.
+EdgeSummary unread_edge_summary(const EdgeIndices& indices);
+
 // Throws, with its position and value, if the sort met an index out of range. So does every operation.
 void check_edges(const EdgeSummary& summary);
 

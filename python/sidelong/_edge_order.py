@@ -1,5 +1,6 @@
 """`Edges`: a set of edges, checked and sorted once."""
 
+from multiprocessing.reduction import ForkingPickler
 from numbers import Integral
 from typing import Any
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from sidelong._arguments import check_tensors, outside_compiler
+from sidelong._edge_formats import Counts, Stored, read_state, tensors_are_unread, write_state
 from sidelong._library import call, ops
 
-FORMAT = 1  # of the pickled state, which holds the order that src/edges/order.h describes
-_SUMMARY = 16  # the elements at the start of the order; the edges' two ends come next
+_SUMMARY = 16  # the elements at the start of the order (src/edges/order.h); the edges' two ends come next
+
+Summary = tuple[int, ...]
 
 
 class Edges:
@@ -31,7 +34,7 @@ class Edges:
         _check_indices("source", source)
         self._counts = (_check_count("num_targets", num_targets), _check_count("num_sources", num_sources))
         self._shape = tuple(target.shape)
-        self._order, self._summary = _sort(target, source, self._counts)
+        self._sort(target, source)
 
     @classmethod
     def from_neighbors(cls, index: Tensor, num_sources: int | None = None) -> "Edges":
@@ -70,12 +73,12 @@ class Edges:
     @property
     def target(self) -> Tensor:
         """An int64 copy, in the caller's order, with -1 at every pad."""
-        return self._indices(0).long()
+        return self._indices()[0].long()
 
     @property
     def source(self) -> Tensor:
         """An int64 copy, in the caller's order, with -1 at every pad."""
-        return self._indices(1).long()
+        return self._indices()[1].long()
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Edges":
         """The same edges on another device. They are not sorted again."""
@@ -84,7 +87,8 @@ class Edges:
 
     def pin_memory(self) -> "Edges":
         """For `DataLoader(pin_memory=True)`."""
-        return self._with_order(self._order.pin_memory())
+        with torch.inference_mode(False):
+            return self._with_order(self._order.pin_memory())
 
     def __repr__(self) -> str:
         return (
@@ -92,23 +96,69 @@ class Edges:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        parts = {"order": self._order, "summary": self._summary, "shape": self._shape, "counts": self._counts}
-        return {"format": FORMAT, **parts}
+        return write_state(Stored(self._indices(), self._counts))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != FORMAT:
-            raise ValueError(f"Edges: the stored format must be {FORMAT} (upgrade sidelong), got {state['format']}")
-        self._order, self._summary = state["order"], state["summary"]
-        self._shape, self._counts = state["shape"], state["counts"]
+        if tensors_are_unread():
+            self._unopened = state
+        else:
+            indices, counts = read_state(state)
+            Edges.__init__(self, indices[0], indices[1], *counts)
+
+    def __getattr__(self, name: str) -> Any:
+        """Opens a state that `__setstate__` could not, on first use."""
+        if name in ("_order", "_summary", "_shape", "_counts") and "_unopened" in vars(self):
+            self.__setstate__(self._unopened)
+            del self._unopened
+        return object.__getattribute__(self, name)
+
+    def __copy__(self) -> "Edges":
+        return self._with_order(self._order)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Edges":
+        return self._with_order(self._order.clone())
 
     def _with_order(self, order: Tensor) -> "Edges":
-        moved = object.__new__(type(self))
-        moved.__setstate__(self.__getstate__() | {"order": order})
-        return moved
+        return _assemble(type(self), order, self._summary, self._shape, self._counts)
 
-    def _indices(self, end: int) -> Tensor:
-        count = self._summary[0]
-        return self._order.narrow(0, _SUMMARY + end * count, count).view(self._shape)
+    def _indices(self) -> Tensor:
+        """A view of the targets and the sources, as int32 `[2, *shape]`."""
+        return self._order.narrow(0, _SUMMARY, 2 * self._summary[0]).view(2, *self._shape)
+
+    @outside_compiler
+    def _sort(self, target: Tensor, source: Tensor) -> None:
+        self._order = _new_order(target, source, _sizes(target, source, self._counts))
+        self._summary = _read_summary(self._order)
+
+
+class LiveEdges(Edges):
+    """Edges of indices that may change on a GPU. Only `check` waits for the device, so a CUDA graph can capture them.
+
+    Both counts must be given. An unchecked index that is out of range makes each operation's output NaN.
+    """
+
+    def _sort(self, target: Tensor, source: Tensor) -> None:
+        self._order = _new_order(target, source, self._counts)
+        self._summary = tuple(call(ops._edges_unread_summary.default, target, source, *self._counts))
+
+    def check(self) -> None:
+        _read_summary(self._order)
+
+    def refresh(self, target: Tensor, source: Tensor) -> None:
+        """Sorts again in place, if these indices differ from the last."""
+        call(ops._edges_refresh.default, target, source, *self._counts, self._order)
+
+
+def _assemble(kind: type[Edges], order: Tensor, summary: Summary, shape: tuple[int, ...], counts: Counts) -> Edges:
+    edges = object.__new__(kind)
+    with torch.inference_mode(False):
+        edges._order = order.clone() if order.is_inference() else order
+    edges._summary, edges._shape, edges._counts = summary, shape, counts
+    return edges
+
+
+# A data loader's worker hands over the sorted order itself, in shared memory.
+ForkingPickler.register(Edges, lambda edges: (_assemble, (Edges, edges._order, edges._summary, edges._shape, edges._counts)))
 
 
 def split_edge_index(edge_index: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,14 +186,22 @@ def _check_count(name: str, count: object) -> int | None:
     return int(count)
 
 
-@outside_compiler
-def _sort(target: Tensor, source: Tensor, counts: tuple[int | None, int | None]) -> tuple[Tensor, tuple[int, ...]]:
+def _sizes(target: Tensor, source: Tensor, counts: Counts) -> Counts:
+    """In place of a count that is None, the least that covers the indices."""
     needed = [0, 0]
     if None in counts and target.numel() > 0 and target.shape == source.shape and target.device == source.device:
         needed = [max(0, largest + 1) for largest in torch.stack([target.max().long(), source.max().long()]).tolist()]
-    sizes = [least if count is None else count for count, least in zip(counts, needed, strict=True)]
+    targets, sources = (least if count is None else count for count, least in zip(counts, needed, strict=True))
+    return targets, sources
+
+
+def _new_order(target: Tensor, source: Tensor, sizes: Counts) -> Tensor:
     with torch.inference_mode(False):  # or edges that were first built for validation could not serve training
-        order = call(ops._edges_sort.default, target, source, *sizes)
+        return call(ops._edges_sort.default, target, source, *sizes)
+
+
+def _read_summary(order: Tensor) -> Summary:
+    """Waits for the device, and raises if the sort met an index out of range."""
     summary = tuple(order[:_SUMMARY].tolist())
     call(ops._edges_check.default, summary)
-    return order, summary
+    return summary

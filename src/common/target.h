@@ -14,7 +14,7 @@ struct Target {
 
   Target(std::string_view operation, Device device, const Context& context)
       : hardware(hardware_of(device)),
-        queue{device.index, context.stream, hardware.multiprocessors},
+        queue{device.index, context.stream, hardware.multiprocessors, hardware.compute_capability >= 90},
         kernel(select_kernel(operation, hardware, context.kernel)) {}
 
   // Calls on_cpu.operator()<level>(), to reach the copy of a kernel that was compiled for that level, or

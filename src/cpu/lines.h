@@ -13,9 +13,6 @@ namespace sidelong::cpu::SIDELONG_LEVEL {
 // Columns. A few buffers of this size stay in L1; longer rows are done a stretch at a time.
 inline constexpr int kStretch = 4096;
 
-// Elements. Less than this is not worth another thread.
-inline constexpr std::int64_t kSmallestTask = 1 << 15;
-
 struct alignas(64) Buffer {
   float values[kStretch];
 
@@ -89,8 +86,8 @@ inline void write_zeros(const Rows& to, const Stretch& stretch) {
 template <class Visit>
 void for_each_row(const Context& context, std::int64_t rows, int columns, const Visit& visit) {
   constexpr int kTasksPerThread = 8;
-  const std::int64_t batch =
-      std::max(ceil_div(kSmallestTask, std::max(columns, 1)), rows / (kTasksPerThread * count_workers(context, rows)));
+  const std::int64_t batch = std::max(ceil_div(cpu::kSmallestTask, std::max(columns, 1)),
+                                      rows / (kTasksPerThread * count_workers(context, rows)));
   for_each_task(context, (rows + batch - 1) / batch, [&](std::int64_t task, int /*worker*/) {
     for (std::int64_t row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) visit(row);
   });

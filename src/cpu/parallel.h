@@ -8,6 +8,16 @@
 
 namespace sidelong::cpu {
 
+// Less work than this, in elements, stays on the calling thread. Waking the others would take longer, and in a forked
+// child, whose OpenMP threads are gone, it would never end. PyTorch draws the line at the same size.
+inline constexpr std::int64_t kSmallestTask = 1 << 15;
+
+// For a call that touches this many elements.
+inline Context context_for_work(Context context, double elements) {
+  if (elements < kSmallestTask) context.threads = 1;
+  return context;
+}
+
 // How many workers share `tasks` tasks.
 inline int count_workers(const Context& context, std::int64_t tasks) {
   const int threads = context.parallel_for ? context.threads : 1;

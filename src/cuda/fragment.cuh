@@ -18,7 +18,6 @@ using Weights = std::uint32_t[kThreadScores / 2];  // the same, rounded to 16 bi
 template <int Dim>
 using Features = float[Dim / 2];  // 64 x Dim
 
-SIDELONG_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 SIDELONG_DEVICE int group_thread() { return static_cast<int>(threadIdx.x % kGroupThreads); }
 
 // Of element i of a thread's array: its side (0 upper, 1 lower), its token and its column.

@@ -19,6 +19,8 @@ using BFloat16 = __nv_bfloat16;
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kFullWarp = 0xffffffffU;
 
+SIDELONG_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
 // Two floats, rounded to T, in one register.
 template <class T>
 SIDELONG_DEVICE std::uint32_t pack(float low, float high) {

@@ -45,21 +45,62 @@ void allow_all_shared_memory(const void* kernel, int wanted, int device) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
 }
 
+std::string name_of_version(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+std::string remedy_for_old_driver() {
+  int supported = 0;
+  cudaDriverGetVersion(&supported);
+  const std::string built = ". This build needs an NVIDIA driver for CUDA " + name_of_version(CUDART_VERSION);
+  if (supported == 0) return built + ", and none is installed: install one";
+  return built + ", and the installed one is for " + name_of_version(supported) +
+         ": upgrade the driver, or reinstall sidelong with an nvcc no newer than that on PATH";
+}
+
+__global__ void empty_kernel() {}
+
 }  // namespace
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("sidelong: CUDA error: ") + cudaGetErrorString(status));
+  const bool old_driver = status == cudaErrorInsufficientDriver || status == cudaErrorCallRequiresNewerDriver ||
+                          status == cudaErrorUnsupportedPtxVersion;
+  throw std::runtime_error(std::string("sidelong: CUDA error: ") + cudaGetErrorString(status) +
+                           (old_driver ? remedy_for_old_driver() : ""));
 }
 
-DeviceGuard::DeviceGuard(int device) : device_(device) {
-  check(cudaGetDevice(&previous_));
-  // Also when the device is unchanged: a new thread has no context, and the driver's own calls need one.
-  check(cudaSetDevice(device));
+void* find_driver_function(const char* name) {
+  constexpr int kCudaVersion = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, kCudaVersion, cudaEnableDefault));
+  if (function == nullptr) check(cudaErrorInsufficientDriver);
+  return function;
+}
+
+DeviceGuard::DeviceGuard(int device) {
+  static const auto get_context = reinterpret_cast<decltype(&cuCtxGetCurrent)>(find_driver_function("cuCtxGetCurrent"));
+  int current = 0;
+  check(cudaGetDevice(&current));
+  get_context(&previous_);
+  // A new thread has no context, and the driver's own calls need one.
+  switched_ = previous_ == nullptr || current != device;
+  if (switched_) check(cudaSetDevice(device));
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ != device_) cudaSetDevice(previous_);
+  static const auto set_context = reinterpret_cast<decltype(&cuCtxSetCurrent)>(find_driver_function("cuCtxSetCurrent"));
+  if (switched_ && previous_ != nullptr) set_context(previous_);
+}
+
+int largest_cluster(const Queue& queue) {
+  const DeviceGuard guard(queue.device);
+  const auto* kernel = reinterpret_cast<const void*>(empty_kernel);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  const Grid grid{.blocks = 1, .threads = 512, .blocks_y = kMaxHopperClusterBlocks};
+  int blocks = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &Launch(grid, queue).config()));
+  return std::clamp(blocks, 1, kMaxHopperClusterBlocks);
 }
 
 std::int64_t resident_blocks(const void* kernel, const Grid& grid, const Queue& queue) {

@@ -1,6 +1,7 @@
 // Host-side use of the CUDA runtime.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -13,7 +14,10 @@ namespace sidelong::cuda {
 
 void check(cudaError_t status);
 
-// Makes a device current for a scope, and its context current on this thread.
+// Asked of the runtime, not linked, so that the library loads on a machine with no driver.
+void* find_driver_function(const char* name);
+
+// Makes a context of a device current for a scope. The caller's stays if it is one, such as a green context.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -22,8 +26,8 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int device_;
-  int previous_ = 0;
+  CUcontext previous_ = nullptr;
+  bool switched_ = false;
 };
 
 inline constexpr int kMaxClusterBlocks = 8;  // the most that every GPU with clusters allows

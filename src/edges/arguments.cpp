@@ -161,6 +161,7 @@ Problem check_inputs(const Edges& edges, const EdgeInputs& inputs) {
   check_edges(edges.summary);
   p.summary = std::bit_cast<Summary>(edges.summary);
   check_order(check("edges", edges.order), p.summary);
+  p.sorted = static_cast<const Summary*>(edges.order.data);
   p.by_target.side = side_of(edges.order.data, p.summary, kTarget);
   p.by_source.side = side_of(edges.order.data, p.summary, kSource);
 

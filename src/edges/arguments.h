@@ -20,7 +20,8 @@ struct Problem {
   EdgeOperation operation = EdgeOperation::kAttention;
   std::string_view name;
   Device device;
-  Summary summary;
+  Summary summary;                  // the host's
+  const Summary* sorted = nullptr;  // the order's own, on its device
   Walk by_target, by_source;
   Tensors inputs;
   Operand keep;

@@ -13,15 +13,31 @@ namespace {
 // Enough to fill a GPU. The number is fixed so that the sum's order is.
 constexpr int kWeightParts = 1024;
 
+double elements_of(const Problem& p) {
+  const int rows = std::max({p.summary.edges, p.summary.points[kTarget], p.summary.points[kSource]});
+  return static_cast<double>(rows) * p.by_target.heads * p.by_target.dim;
+}
+
 class Pass {
  public:
   Pass(const Problem& p, const Target& target, const Context& context, Arena& arena, bool run)
-      : p_(p), x_(p.inputs), g_(p.gradients), target_(target), context_(context), arena_(arena), run_(run) {
+      : p_(p),
+        x_(p.inputs),
+        g_(p.gradients),
+        target_(target),
+        context_(cpu::context_for_work(context, elements_of(p))),
+        arena_(arena),
+        run_(run) {
     if (is_gpu(target.kernel)) return;
-    scratch_ = arena.take<float>(cpu::count_workers(context, kMaxCount) * cpu_scratch(heads(), p.by_target.dim));
+    scratch_ = arena.take<float>(cpu::count_workers(context_, kMaxCount) * cpu_scratch(heads(), p.by_target.dim));
   }
 
   void forward() {
+    write_out();
+    if (p_.summary.unread != 0 && p_.out) step(SpoilIfBad{{{}, heads(), p_.out.dim}, p_.sorted, p_.out.rows, p_.out});
+  }
+
+  void write_out() {
     const Walk& walk = p_.by_target;
     switch (p_.operation) {
       case EdgeOperation::kDot:
@@ -77,9 +93,7 @@ class Pass {
   // Readies an output for a walk, which does not reach pads.
   Field by_edge(const Operand& out) const {
     const int pads = p_.summary.edges - p_.summary.links;
-    if (out && pads > 0) {
-      step(ZeroPads{{{}, heads(), out.dim}, p_.by_target.side.links + p_.summary.links, pads, out});
-    }
+    if (out && pads > 0) step(ZeroPads{{p_.by_target.side, heads(), out.dim}, p_.sorted, pads, out});
     return out;
   }
 
@@ -172,7 +186,7 @@ class Pass {
   const Tensors& x_;
   const Tensors& g_;
   const Target& target_;
-  const Context& context_;
+  Context context_;
   Arena& arena_;
   bool run_;
   float* scratch_ = nullptr;

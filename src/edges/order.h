@@ -1,8 +1,9 @@
-// What sort_edges writes. Users store it, so a change here needs a new format in python/sidelong/_edge_order.py.
+// What sort_edges writes. python/sidelong/_edge_order.py reads the summary and the indices.
 //
 //   Summary | target[edges] | source[edges] | by target: links, tasks, hubs | by source: the same
 //
-// A pad has -1 in both `target` and `source`, and its links come last.
+// A pad has -1 in both `target` and `source`, and its links come last. The lists of tasks and hubs have room for the
+// most that there can be, and what is left over does nothing. So kernels can walk an order whose counts they lack.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +24,8 @@ inline constexpr int kPiece = 256;
 // and points that were near each other still meet in the caches.
 inline constexpr int kWindow = 512;
 
+inline constexpr std::int32_t kNone = -1;
+
 enum End : std::uint8_t { kTarget, kSource };
 
 // An edge, seen from one end.
@@ -33,13 +36,11 @@ struct alignas(8) Link {
 
 // A point and a range of its links; in the list of hubs, a point and the range of its pieces.
 struct alignas(16) Task {
-  std::int32_t point;  // kNone for a task that does nothing
-  std::int32_t first;
-  std::int32_t end;
-  std::int32_t unused = 0;
+  std::int32_t point = kNone;  // kNone for a task that does nothing
+  std::int32_t first = 0;
+  std::int32_t end = 0;
+  std::int32_t piece = kNone;  // its number, if it is a piece of a hub
 };
-
-inline constexpr std::int32_t kNone = -1;
 
 struct Summary {
   std::int32_t edges = 0;  // pads included
@@ -52,9 +53,19 @@ struct Summary {
   std::int32_t bad_position = kNone;
   std::int32_t bad_end = 0;
   std::int32_t bad_value[2] = {};  // its low and high halves
-  std::int32_t unused[3] = {};
+  std::int32_t unread = 0;         // 1 in the host's summary if it has bounds in place of the order's own counts
+  std::int32_t unused[2] = {};
 };
 static_assert(sizeof(Summary) == sizeof(EdgeSummary));
+
+// From the sizes of `summary` alone: the fewest links, and the most pieces and hubs.
+inline Summary bounds_of(Summary summary) {
+  summary.links = 0;
+  summary.pieces[kTarget] = summary.pieces[kSource] = summary.edges / (kPiece / 2);
+  summary.hubs[kTarget] = summary.hubs[kSource] = summary.edges / kPiece;
+  summary.unread = 1;
+  return summary;
+}
 
 // Where each part starts, in int32 elements.
 struct Layout {
@@ -65,13 +76,14 @@ struct Layout {
   std::int64_t size = sizeof(Summary) / sizeof(std::int32_t);
 
   explicit Layout(const Summary& summary) {
+    const Summary bounds = bounds_of(summary);
     const std::int64_t edges = summary.edges;
     indices[kTarget] = take(2 * edges);
     indices[kSource] = indices[kTarget] + edges;
     for (const End end : {kTarget, kSource}) {
       links[end] = take(2 * edges);
-      tasks[end] = take(4 * (2 * edges / kPiece + summary.points[end]));
-      hubs[end] = take(4 * (edges / kPiece));
+      tasks[end] = take(4 * (std::int64_t{bounds.pieces[end]} + summary.points[end]));
+      hubs[end] = take(4 * std::int64_t{bounds.hubs[end]});
     }
   }
 

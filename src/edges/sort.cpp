@@ -37,6 +37,7 @@ edges::Sort check_sort(const EdgeIndices& indices) {
   sort.summary.columns = target.rank == 2 ? static_cast<int>(target.shape[1]) : 0;
   sort.summary.points[kTarget] = check_count("num_targets", indices.num_targets);
   sort.summary.points[kSource] = check_count("num_sources", indices.num_sources);
+  sort.summary = edges::bounds_of(sort.summary);
   return sort;
 }
 
@@ -45,6 +46,15 @@ auto sort_pass(const edges::Sort& sort, Device device, const Context& context) {
     target.run([&]<Kernel>() { edges::cpu_sort(sort, context, arena, run); },
                [&](const auto& queue) { edges::gpu_sort(sort, queue, arena, run); });
   };
+}
+
+void sort_into(const EdgeIndices& indices, const TensorView& order, bool refreshes, const Context& context,
+               Workspace workspace) {
+  edges::Sort sort = check_sort(indices);
+  edges::check_order({kOperation, "order", order, indices.target.device}, sort.summary);
+  sort.order = static_cast<std::int32_t*>(order.data);
+  sort.refreshes = refreshes;
+  run_in(kOperation, workspace, sort_pass(sort, order.device, context));
 }
 
 }  // namespace
@@ -56,10 +66,15 @@ std::size_t sort_edges_workspace(const EdgeIndices& indices, const Context& cont
 }
 
 void sort_edges(const EdgeIndices& indices, const TensorView& order, const Context& context, Workspace workspace) {
-  edges::Sort sort = check_sort(indices);
-  edges::check_order({kOperation, "order", order, indices.target.device}, sort.summary);
-  sort.order = static_cast<std::int32_t*>(order.data);
-  run_in(kOperation, workspace, sort_pass(sort, order.device, context));
+  sort_into(indices, order, false, context, workspace);
+}
+
+void refresh_edges(const EdgeIndices& indices, const TensorView& order, const Context& context, Workspace workspace) {
+  sort_into(indices, order, true, context, workspace);
+}
+
+EdgeSummary unread_edge_summary(const EdgeIndices& indices) {
+  return std::bit_cast<EdgeSummary>(check_sort(indices).summary);
 }
 
 void check_edges(const EdgeSummary& summary) {

@@ -17,8 +17,9 @@ struct Indices {
 
 struct Sort {
   Indices indices[2];
-  Summary summary;  // with the sizes alone
+  Summary summary;  // the bounds
   std::int32_t* order = nullptr;
+  bool refreshes = false;  // `order` holds an earlier sort of the same sizes
 
   SIDELONG_HOST_DEVICE std::int64_t index(End end, int position) const {
     const Indices& from = indices[end];
@@ -42,11 +43,15 @@ struct Sort {
     return allowed;
   }
 
-  // Fills in the rest of the report, once `bad_position` is known.
-  SIDELONG_HOST_DEVICE void describe_bad_index(Summary& result) const {
-    if (result.bad_position == kNone) return;
-    const End end = allows(kTarget, index(kTarget, result.bad_position)) ? kSource : kTarget;
-    const std::int64_t value = index(end, result.bad_position);
+  // Writes the sizes, and the first index that is out of range unless `bad_position` is kNone.
+  SIDELONG_HOST_DEVICE void describe_indices(Summary& result, int bad_position) const {
+    result.edges = summary.edges;
+    result.columns = summary.columns;
+    for (const End end : {kTarget, kSource}) result.points[end] = summary.points[end];
+    result.bad_position = bad_position;
+    const bool bad = bad_position != kNone;
+    const End end = bad && allows(kTarget, index(kTarget, bad_position)) ? kSource : kTarget;
+    const std::int64_t value = bad ? index(end, bad_position) : 0;
     result.bad_end = end;
     result.bad_value[0] = static_cast<std::int32_t>(value);
     result.bad_value[1] = static_cast<std::int32_t>(value >> 32);
@@ -63,10 +68,17 @@ SIDELONG_HOST_DEVICE int key_in_window(const Task& task, int position) {
 // Lists a hub and its pieces, after those of the hubs before it.
 SIDELONG_HOST_DEVICE void split_hub(const Side& side, const Task& point, int hubs_before, int pieces_before) {
   int piece = pieces_before;
-  for (int first = point.first; first < point.end; first += kPiece) {
-    side.tasks[piece++] = {point.point, first, first + kPiece < point.end ? first + kPiece : point.end};
+  for (int first = point.first; first < point.end; first += kPiece, ++piece) {
+    side.tasks[piece] = {point.point, first, first + kPiece < point.end ? first + kPiece : point.end, piece};
   }
   side.hubs[hubs_before] = {point.point, pieces_before, piece};
+}
+
+// Of the room in `bounds` that is left over by these counts, every `step`-th place from `first` on.
+SIDELONG_HOST_DEVICE void clear_unused_tasks(const Side& bounds, int pieces, int hubs, std::int64_t first,
+                                             std::int64_t step) {
+  for (std::int64_t i = pieces + first; i < bounds.piece_count; i += step) bounds.tasks[bounds.points + i] = {};
+  for (std::int64_t i = hubs + first; i < bounds.hub_count; i += step) bounds.hubs[i] = {};
 }
 
 void cpu_sort(const Sort& sort, const Context& context, Arena& arena, bool run);

@@ -126,11 +126,19 @@ struct Normalize {
   Field grad{}, delta{};
 };
 
-// out[edge] = 0 for each of `count` links.
+// out[edge] = 0 for each pad, of which there are at most `most`.
 struct ZeroPads {
   Walk walk;
-  const Link* links = nullptr;
-  int count = 0;
+  const Summary* sorted = nullptr;
+  int most = 0;
+  Field out{};
+};
+
+// out = NaN if the sort met an index out of range.
+struct SpoilIfBad {
+  Walk walk;
+  const Summary* sorted = nullptr;
+  std::int64_t rows = 0;
   Field out{};
 };
 
@@ -142,7 +150,7 @@ struct Weigh {
   Field x{}, weight{}, out{}, factor{}, totals{};
 };
 
-using Step = std::variant<Dot, Sums, Attend, AttendBackward, Merge, Normalize, ZeroPads, Weigh>;
+using Step = std::variant<Dot, Sums, Attend, AttendBackward, Merge, Normalize, ZeroPads, SpoilIfBad, Weigh>;
 
 // Floats of scratch memory that a CPU worker needs: a few rows with each head padded, and two numbers a link.
 inline constexpr int kCpuSlot = 8;

@@ -10,7 +10,6 @@ namespace sidelong::pair {
 namespace {
 
 constexpr int kRank = Strided::kRank;
-constexpr std::int64_t kMaxDim = 128;
 constexpr std::int64_t kMaxLength = std::int64_t{1} << 30;
 constexpr std::string_view kQueryAxes = "[*batch, rows, heads, queries, dim]";
 constexpr std::string_view kKeyAxes = "[*batch, rows, heads, keys, dim]";

@@ -3,6 +3,7 @@
 
 #include "common/pass.h"
 #include "common/target.h"
+#include "cpu/parallel.h"
 #include "pair_attention/arguments.h"
 #include "pair_attention/choose.h"
 #include "pair_attention/cpu/passes.h"
@@ -15,7 +16,9 @@ namespace {
 class Call {
  public:
   Call(const pair::Problem& problem, Device device, const Context& context)
-      : p_(problem), context_(context), target_(pair::kOperation, device, context) {
+      : p_(problem),
+        context_(cpu::context_for_work(context, problem.scores())),
+        target_(pair::kOperation, device, context) {
     p_.allow_tf32 = context.allow_tf32;
     target_.kernel = pair::choose_kernel(problem, target_.hardware, context.kernel);
   }
@@ -53,7 +56,7 @@ class Call {
   bool on_hopper() const { return target_.kernel == Kernel::kSm90; }
 
   pair::Problem p_;
-  const Context& context_;
+  Context context_;
   Target target_;
 };
 

@@ -6,6 +6,8 @@
 
 namespace sidelong::pair {
 
+inline constexpr int kMaxDim = 128;
+
 struct Problem {
   std::int64_t batch = 0;
   std::int64_t rows = 0;
@@ -19,8 +21,10 @@ struct Problem {
 
   Strided q, k, v, pair_bias, key_mask, gate;
   // A query's stats add up to its log-sum-exp less the two offsets below; the first is -inf if it sees no
-  // key.
+  // key. On a GPU it is +inf if the query took the exact path of cuda/exact.cuh.
   Strided out, stats, lse;
+
+  double scores() const { return static_cast<double>(batch * rows * heads * queries) * static_cast<double>(keys); }
 
   SIDELONG_HOST_DEVICE std::int64_t bias_batch() const { return pair_bias.shape[0]; }
   SIDELONG_HOST_DEVICE std::int64_t bias_heads() const { return pair_bias.shape[2]; }

@@ -58,14 +58,24 @@ TEST_F(PairAttention, BothPassesOnEveryKernel) {
   }
 }
 
-TEST_F(PairAttention, RunsOnTheCallersThreads) {
+TEST_F(PairAttention, LargeCallsRunOnTheCallersThreads) {
   int started = 0;
-  forward({.threads = 2, .parallel_for = [&started](int count, const std::function<void(int)>& body) {
-             std::vector<std::jthread> threads(count);
-             for (int i = 0; i < count; ++i, ++started) threads[i] = std::jthread(body, i);
-           }});
+  const Context context{.threads = 2, .parallel_for = [&started](int count, const std::function<void(int)>& body) {
+                          std::vector<std::jthread> threads(count);
+                          for (int i = 0; i < count; ++i, ++started) threads[i] = std::jthread(body, i);
+                        }};
+  forward(context);
+  EXPECT_EQ(started, 0);
+
+  constexpr std::int64_t kLength = 256;
+  std::vector<float> ones(2 * kLength, 1);
+  std::vector<float> averages(2 * kLength);
+  const auto view = view_of(ones, {2, 1, kLength, 1});
+  inputs = {.q = view, .k = view, .v = view};
+  outputs = {.out = view_of(averages, {2, 1, kLength, 1})};
+  forward(context);
   EXPECT_EQ(started, 2);
-  EXPECT_THAT(out, Pointwise(FloatNear(1e-5F), {7.0F, 14.0F}));
+  EXPECT_THAT(averages, Each(FloatNear(1, 1e-5F)));
 }
 
 TEST_F(PairAttention, SmallWorkspaceIsRejectedBeforeAnyWrite) {

@@ -1,9 +1,7 @@
-"""Building, moving and storing `Edges`."""
+"""Building and moving `Edges`."""
 
-import copy
-import pickle
+import multiprocessing
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -44,7 +42,7 @@ def test_without_counts_the_tensors_decide(each_device, operation):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    ("count", "points", "hub"), [(0, 3, 0), (20_000, 1024, 5 * PIECE), (3000, 1500, 0), (9000, 4, 0)]
+    ("count", "points", "hub"), [(0, 3, 0), (20_000, 1024, 5 * PIECE), (3000, 1500, 0), (9000, 4, 0), (300_000, 270_000, 300)]
 )
 def test_both_devices_sort_alike(gpu, count, points, hub):
     edges = random_edges("cpu", count, points, points + 7, pads=0.1, hub=hub)
@@ -55,23 +53,31 @@ def test_both_devices_sort_alike(gpu, count, points, hub):
     check("edge_attention", make_inputs(gpu, "edge_attention", moved))
 
 
-def test_comes_from_data_loader_workers():
-    index = torch.randint(-1, 9, (2, 9, 4))
-    loader = torch.utils.data.DataLoader(index, batch_size=None, collate_fn=Edges.from_neighbors, num_workers=1)
-    q = torch.randn(9, 2, 4)
-    for edges, each in zip(loader, index, strict=True):
-        assert torch.equal(sidelong.edge_dot(q, q, edges), sidelong.edge_dot(q, q, Edges.from_neighbors(each)))
+def small_calls():
+    edges, x = Edges.from_edge_index(torch.randint(5, (2, 10)), 5, 5), torch.randn(5, 2, 4, requires_grad=True)
+    many = Edges(torch.arange(200), torch.arange(200))  # more tasks than one thread takes at a time
+    outs = [
+        sidelong.edge_attention(x, x, x, edges),
+        sidelong.edge_softmax(x.new_ones(200, 1) * x.sum(), many),
+        sidelong.pair_attention(x[None], x[None], x[None], x[:, :, :2]),
+        sidelong.softmax(x),
+        sidelong.residual_norm([x, x], weight=x[0, 0])[0],
+    ]
+    assert all(out.isfinite().all() for out in outs)
 
 
-def test_format_1_opens(each_device):
-    """The file holds `Edges(arange(700) % 2, arange(700) % 5 - 1, 3, 4)`, which has pads and hubs."""
-    stored = torch.load(Path(__file__).with_name("edges_format_1.pt"), each_device.device, weights_only=False)
-    assert stored.source.tolist() == [i % 5 - 1 for i in range(700)]
-    assert (stored.num_targets, stored.num_sources) == (3, 4)
-    for edges in (stored, copy.deepcopy(stored), pickle.loads(pickle.dumps(stored))):
-        check("edge_attention", make_inputs(each_device, "edge_attention", edges), ordinary=False)
-    with pytest.raises(ValueError, match=r"stored format must be 1 .*got 2"):
-        stored.__setstate__({"format": 2})
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_small_work_ends_in_a_forked_child():
+    """OpenMP's threads do not survive a fork, so a child that waits for them hangs."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    torch.randn(10**6).exp()
+    child = multiprocessing.get_context("fork").Process(target=small_calls)
+    child.start()
+    torch.set_num_threads(before)
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_built_in_inference_mode_serves_training(each_device):

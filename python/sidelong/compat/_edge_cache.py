@@ -1,4 +1,8 @@
-"""Sorted edges for drop-ins that get raw indices on every call."""
+"""Sorted edges for drop-ins that get raw indices on every call.
+
+PyTorch's version counter misses a write through `.data`, NumPy, DLPack, a CUDA graph or another extension. So a cached
+order is always compared with the indices: on a CPU here, and on a GPU by the device, which sorts again if it must.
+"""
 
 import threading
 import weakref
@@ -6,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sidelong._arguments import outside_compiler
-from sidelong._edge_order import Edges
+from sidelong._edge_order import Edges, LiveEdges
 
-# An entry lasts as long as the tensor of targets does. That may serve several sources or counts, up to this many.
+# An entry lasts as long as the tensor of targets does. That may serve several sources, counts or streams, up to this.
 _KEPT = 4
 _cache = WeakIdKeyDictionary()
 _lock = threading.Lock()
@@ -19,18 +24,27 @@ _lock = threading.Lock()
 
 @outside_compiler
 def edges_for(target: Tensor, source: Tensor, num_targets: int, num_sources: int) -> Edges:
-    if target.is_inference() or source.is_inference():  # these have no version counter
+    if target.is_cuda and torch.cuda.is_current_stream_capturing():  # the graph sorts on every replay, in its own memory
+        return LiveEdges(target, source, num_targets, num_sources)
+    # An inference tensor has no version counter. A dispatch mode must see the same operators when a call is repeated.
+    if target.is_inference() or source.is_inference() or _get_current_dispatch_mode() is not None:
         return Edges(target, source, num_targets, num_sources)
-    key = (_describe(target), _describe(source), num_targets, num_sources)
+
+    # Each stream has an order of its own, since one is sorted again in place.
+    stream = torch.cuda.current_stream(target.device).cuda_stream if target.is_cuda else None
+    key = (_describe(target), _describe(source), num_targets, num_sources, stream)
     with _lock:
         known: dict[Any, Any] = _cache.setdefault(_owner(target), {})
         source_owner, edges = known.get(key, (None, None))
-    if edges is None or source_owner() is not _owner(source) or not _still_match(edges, target, source):
-        edges = Edges(target, source, num_targets, num_sources)
-        with _lock:
-            known[key] = (weakref.ref(_owner(source)), edges)
-            if len(known) > _KEPT:
-                del known[next(iter(known))]
+        if edges is not None and source_owner() is _owner(source) and _bring_up_to_date(edges, target, source):
+            return edges
+    edges = (LiveEdges if target.is_cuda else Edges)(target, source, num_targets, num_sources)
+    if isinstance(edges, LiveEdges):
+        edges.check()
+    with _lock:
+        known[key] = (weakref.ref(_owner(source)), edges)
+        if len(known) > _KEPT:
+            del known[next(iter(known))]
     return edges
 
 
@@ -43,8 +57,9 @@ def _describe(indices: Tensor) -> tuple[Any, ...]:
     return indices.data_ptr(), indices._version, indices.shape, indices.stride(), indices.dtype
 
 
-def _still_match(edges: Edges, target: Tensor, source: Tensor) -> bool:
-    """NumPy writes to a CPU tensor behind its version counter. On a GPU, comparing would synchronise."""
-    if target.is_cuda:
+def _bring_up_to_date(edges: Edges, target: Tensor, source: Tensor) -> bool:
+    """Returns False if new edges must be built instead."""
+    if isinstance(edges, LiveEdges):
+        edges.refresh(target, source)
         return True
-    return torch.equal(edges._indices(0), target) and torch.equal(edges._indices(1), source)
+    return all(map(torch.equal, edges._indices(), (target, source)))

@@ -6,21 +6,10 @@
 #include "cuda/runtime.cuh"
 
 namespace sidelong::cuda::hopper {
-namespace {
-
-// Asked of the runtime, not linked, so that the library loads on a machine with no driver.
-auto find_encoder() {
-  constexpr int kCudaVersion = 12000;
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kCudaVersion, cudaEnableDefault));
-  if (function == nullptr) check(cudaErrorInsufficientDriver);
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 CUtensorMap make_tensor_map(const Strided& tensor, const Box& box) {
-  static const auto encode = find_encoder();
+  static const auto encode =
+      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(find_driver_function("cuTensorMapEncodeTiled"));
   constexpr int kRank = Strided::kRank;
   cuuint64_t sizes[kRank];
   cuuint64_t strides[kRank];

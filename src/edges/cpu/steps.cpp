@@ -201,6 +201,7 @@ class Runner {
     const int heads = p.walk.heads;
     cpu::for_each_task(context_, std::int64_t{p.walk.side.hub_count} * heads, [&](std::int64_t task, int /*worker*/) {
       const Task& hub = p.walk.side.hubs[task / heads];
+      if (hub.point == kNone) return;
       const int head = static_cast<int>(task % heads);
       const Statistics* pieces = p.normalizers.pieces == nullptr ? nullptr : p.normalizers.pieces + head;
       Statistics whole{-kInfinity, 1};
@@ -233,7 +234,14 @@ class Runner {
   void operator()(const ZeroPads& p) const {
     Worker w(p.walk, scratch_);
     const float* zeros = w.new_row();
-    for (const Link& link : std::span(p.links, p.count)) w.write(p.out, link.edge, zeros);
+    for (int i = p.sorted->links; i < p.sorted->edges; ++i) w.write(p.out, p.walk.side.links[i].edge, zeros);
+  }
+
+  void operator()(const SpoilIfBad& p) const {
+    Worker w(p.walk, scratch_);
+    float* nans = w.new_row();
+    std::fill_n(nans, w.width, NAN);
+    for (std::int64_t row = 0; p.sorted->bad_position != kNone && row < p.rows; ++row) w.write(p.out, row, nans);
   }
 
   void operator()(const Weigh& p) const {
@@ -283,8 +291,8 @@ class Runner {
     in_batches(walk, side.task_count(), [&](Worker& w) {
       return [&side, run = prepare(w)](std::int64_t i) {
         const Task& task = side.tasks[i];
-        const bool is_piece = i < side.piece_count;
-        if (task.point != kNone) run(Job{task, side.links + task.first, is_piece, is_piece ? i : task.point});
+        const bool is_piece = task.piece != kNone;
+        if (task.point != kNone) run(Job{task, side.links + task.first, is_piece, is_piece ? task.piece : task.point});
       };
     });
   }

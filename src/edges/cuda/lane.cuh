@@ -94,7 +94,7 @@ class Lane {
     SIDELONG_DEVICE float operator[](int i) const { return V::kPlain ? point[i] : point[i] + edge[i]; }
   };
 
-  Task task{kNone, 0, 0};  // also for the threads past the last task, which take part in shuffles
+  Task task;  // also for the threads past the last task, which take part in shuffles
   int head;
 
   SIDELONG_DEVICE Lane(const Side& side, int dim, const Spread& spread)
@@ -102,7 +102,6 @@ class Lane {
     std::int64_t index = cuda::grid_thread() >> spread.shift;
     head = static_cast<int>(spread.heads.divide(index));
     channel_ = static_cast<int>(threadIdx.x) % lanes_ * kSlot;
-    piece_ = index < side.piece_count ? static_cast<int>(index) : kNone;
     if (index < side.task_count()) task = side.tasks[index];
   }
 
@@ -201,8 +200,8 @@ class Lane {
 
   // A result is in T or float32.
   SIDELONG_DEVICE void store(const Result& to, const Values& values, float factor = 1) const {
-    const Field field = piece_ != kNone ? to.pieces : to.points;
-    const int row = piece_ != kNone ? piece_ : task.point;
+    const Field field = task.piece != kNone ? to.pieces : to.points;
+    const int row = task.piece != kNone ? task.piece : task.point;
     if (sizeof(T) == sizeof(float) || field.type == DataType::kFloat32) {
       store<float>(field, row, values, factor);
     } else {
@@ -212,8 +211,8 @@ class Lane {
 
   SIDELONG_DEVICE void store(const Normalizers& to, int heads, const Statistics& statistics) const {
     if (task.point == kNone || !leads()) return;
-    (piece_ != kNone ? to.pieces + std::int64_t{piece_} * heads : to.points + std::int64_t{task.point} * heads)[head] =
-        statistics;
+    (task.piece != kNone ? to.pieces + std::int64_t{task.piece} * heads
+                         : to.points + std::int64_t{task.point} * heads)[head] = statistics;
   }
 
   SIDELONG_DEVICE void store_scalar(const Field& to, const Link& link, float value) const {
@@ -232,7 +231,6 @@ class Lane {
   int dim_;
   int lanes_;
   int channel_;
-  int piece_;
 };
 
 // The first form that serves these tensors of features. Those that are absent do not count.

@@ -1,8 +1,16 @@
-// From each end: a radix sort of the edges, a binary search for where each point's start, and a scan that places
-// the hubs' pieces.
+// The sort on a GPU, from both ends at once (the grid's y is the end):
+//
+//   read_kernel     copies the indices into the order, and reports whether they differ from those that were there
+//   count_kernel,   a radix sort of the edges by their point, one digit a pair of launches
+//   scatter_kernel
+//   link_kernel     writes the links, finds where each point's start, and counts the hubs and their pieces
+//   task_kernel     lists the tasks
+//
+// If no index has changed, all but the first end at once. That lets a caller keep an order up to date without waiting
+// for the device. CUB's device-wide sort cannot be skipped from the device, so only its block-wide pieces are used.
 #include <bit>
-#include <cub/device/device_radix_sort.cuh>
-#include <cub/device/device_scan.cuh>
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
 
 #include "cuda/numeric.cuh"
 #include "cuda/runtime.cuh"
@@ -11,117 +19,309 @@
 namespace sidelong::edges {
 namespace {
 
-using cuda::grid_thread, cuda::grid_threads;
+using cuda::grid_thread, cuda::grid_threads, cuda::kFullWarp, cuda::kWarpSize, cuda::lane;
 
-// Hubs in the high half and their pieces in the low one, so that one scan counts both.
+// A thread stands in turn for a value of a digit, a point of a window, and a block of the kernel before.
+constexpr int kThreads = kWindow;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kDigitBits = std::countr_zero<unsigned>(kThreads);
+constexpr int kMostChunks = 128;  // blocks of the radix sort for each end; each reads the counts of all
+constexpr int kFewestBlockEdges = 4 * kThreads;
+
+// Hubs in the high half and their pieces in the low one, so that one sum counts both.
 using Counts = std::uint64_t;
 
-struct Scratch {
-  unsigned* keys;  // the sorted points; as unsigned numbers, pads come last
-  int* positions;
-  int* sorted_positions;
-  int* starts;
-  Counts* counts;
+// An edge on its way through the radix sort. As unsigned numbers, the pads' points come last.
+struct alignas(8) Keyed {
+  unsigned point;
+  int edge;
 };
 
-__global__ void start_kernel(const Sort sort) { *reinterpret_cast<Summary*>(sort.order) = sort.summary; }
+constexpr auto kNoPosition = static_cast<unsigned>(kNone);  // after every position
 
-__global__ void read_kernel(const Sort sort, std::int32_t* target, std::int32_t* source, int* positions) {
-  auto* first_bad = reinterpret_cast<unsigned*>(&reinterpret_cast<Summary*>(sort.order)->bad_position);
-  for (auto edge = static_cast<int>(grid_thread()); edge < sort.summary.edges; edge += grid_threads()) {
-    if (!sort.read_edge(edge, target[edge], source[edge])) atomicMin(first_bad, edge);
-    positions[edge] = edge;
-  }
+// What a block of read_kernel found.
+struct Report {
+  bool changed;
+  unsigned bad_position;  // the first, or kNoPosition
+};
+
+struct EndMemory {
+  Side side;
+  std::int32_t* indices;  // in the order
+  Keyed* sorted;          // the radix sort goes to and fro between this and the links, and ends here
+  int* digit_counts;      // [chunks][kThreads]
+  int* starts;            // [points + 1]
+  Counts* hub_counts;     // for each block of link_kernel
+};
+
+struct Parameters {
+  Sort sort;
+  EndMemory ends[2];
+  Report* reports;
+  int blocks;  // along x, of all but the radix sort
+  int passes;
+};
+
+struct Range {
+  int first;
+  int end;
+};
+
+// One of `parts` nearly equal parts of `count` things.
+SIDELONG_DEVICE Range part_of(int count, unsigned part, unsigned parts) {
+  return {static_cast<int>(std::int64_t{count} * part / parts),
+          static_cast<int>(std::int64_t{count} * (part + 1) / parts)};
 }
 
-SIDELONG_DEVICE int first_not_below(const unsigned* keys, int count, unsigned key) {
+SIDELONG_DEVICE bool has_changed(const Parameters& p) {
+  return __syncthreads_or(threadIdx.x < p.blocks && p.reports[threadIdx.x].changed) != 0;
+}
+
+// Every thread of the block gets the least of their positions.
+SIDELONG_DEVICE unsigned first_in_block(unsigned position) {
+  __shared__ unsigned by_warp[kWarps];
+  by_warp[threadIdx.x / kWarpSize] = __reduce_min_sync(kFullWarp, position);
+  __syncthreads();
+  return __reduce_min_sync(kFullWarp, by_warp[lane() % kWarps]);
+}
+
+__global__ __launch_bounds__(kThreads) void read_kernel(const __grid_constant__ Parameters p) {
+  bool changed = !p.sort.refreshes;
+  auto bad_position = kNoPosition;
+  for (auto edge = static_cast<int>(grid_thread()); edge < p.sort.summary.edges; edge += grid_threads()) {
+    std::int32_t& target = p.ends[kTarget].indices[edge];
+    std::int32_t& source = p.ends[kSource].indices[edge];
+    std::int32_t ends[2];
+    if (!p.sort.read_edge(edge, ends[kTarget], ends[kSource])) bad_position = min(bad_position, edge);
+    if (p.sort.refreshes && ends[kTarget] == target && ends[kSource] == source) continue;
+    target = ends[kTarget], source = ends[kSource];
+    changed = true;
+  }
+  const Report report{__syncthreads_or(changed) != 0, first_in_block(bad_position)};
+  if (threadIdx.x == 0) p.reports[blockIdx.x] = report;
+}
+
+// One digit of the radix sort, for one end. A block takes a chunk of the edges, and a warp a part of that.
+class RadixPass {
+ public:
+  SIDELONG_DEVICE RadixPass(const Parameters& p, int pass)
+      : memory_(p.ends[blockIdx.y]),
+        pass_(pass),
+        ends_in_sorted_((p.passes - pass) % 2 == 1),
+        own_(part_of(p.sort.summary.edges, blockIdx.x * kWarps + threadIdx.x / kWarpSize, gridDim.x * kWarps)) {}
+
+  SIDELONG_DEVICE Keyed* destination() const { return buffer(ends_in_sorted_); }
+
+  // Calls visit(edge, its digit, the lanes that have that digit) for the warp's edges, 32 at a time and in order.
+  template <class Visit>
+  SIDELONG_DEVICE void for_each_edge(Visit visit) const {
+    Keyed next = read(own_.first + lane());
+    for (int i = own_.first + lane(); i - lane() < own_.end; i += kWarpSize) {
+      const Keyed edge = next;
+      next = read(i + kWarpSize);
+      const unsigned digit = edge.point >> pass_ * kDigitBits & (kThreads - 1);
+      const unsigned alike = __match_any_sync(kFullWarp, i < own_.end ? digit : kThreads);
+      if (i < own_.end) visit(edge, digit, alike);
+      __syncwarp();
+    }
+  }
+
+  // Leaves in counts[warp][digit] how many of each warp's edges have each digit.
+  SIDELONG_DEVICE void count(int (&counts)[kWarps][kThreads]) const {
+    for (auto& of_warp : counts) of_warp[threadIdx.x] = 0;
+    __syncthreads();
+    for_each_edge([&](const Keyed& /*edge*/, unsigned digit, unsigned alike) {
+      if (alike >> lane() == 1) counts[threadIdx.x / kWarpSize][digit] += __popc(alike);
+    });
+    __syncthreads();
+  }
+
+ private:
+  SIDELONG_DEVICE Keyed* buffer(bool sorted) const {
+    return sorted ? memory_.sorted : reinterpret_cast<Keyed*>(memory_.side.links);
+  }
+
+  SIDELONG_DEVICE Keyed read(int i) const {
+    if (i >= own_.end) return {};
+    return pass_ == 0 ? Keyed{static_cast<unsigned>(memory_.indices[i]), i} : buffer(!ends_in_sorted_)[i];
+  }
+
+  const EndMemory& memory_;
+  int pass_;
+  bool ends_in_sorted_;
+  Range own_;
+};
+
+__global__ __launch_bounds__(kThreads) void count_kernel(const __grid_constant__ Parameters p, const int pass) {
+  __shared__ int counts[kWarps][kThreads];
+  if (!has_changed(p)) return;
+  RadixPass(p, pass).count(counts);
+  int total = 0;
+  for (const auto& of_warp : counts) total += of_warp[threadIdx.x];
+  p.ends[blockIdx.y].digit_counts[blockIdx.x * kThreads + threadIdx.x] = total;
+}
+
+__global__ __launch_bounds__(kThreads) void scatter_kernel(const __grid_constant__ Parameters p, const int pass) {
+  using Scan = cub::BlockScan<int, kThreads>;
+  __shared__ Scan::TempStorage scan;
+  __shared__ int places[kWarps][kThreads];  // of each warp's next edge with each digit
+  if (!has_changed(p)) return;
+  const RadixPass radix(p, pass);
+  radix.count(places);
+
+  // An edge comes after those with a smaller digit, and those with its own in earlier chunks and earlier warps.
+  int total = 0;
+  int earlier = 0;
+#pragma unroll 8
+  for (unsigned chunk = 0; chunk < gridDim.x; ++chunk) {
+    if (chunk == blockIdx.x) earlier = total;
+    total += p.ends[blockIdx.y].digit_counts[chunk * kThreads + threadIdx.x];
+  }
+  int place = 0;
+  Scan(scan).ExclusiveSum(total, place);
+  place += earlier;
+  for (auto& of_warp : places) {
+    const int count = of_warp[threadIdx.x];
+    of_warp[threadIdx.x] = place;
+    place += count;
+  }
+  __syncthreads();
+
+  radix.for_each_edge([&](const Keyed& edge, unsigned digit, unsigned alike) {
+    int& next = places[threadIdx.x / kWarpSize][digit];
+    radix.destination()[next + __popc(alike & ((1U << lane()) - 1))] = edge;
+    __syncwarp(alike);
+    if (alike >> lane() == 1) next += __popc(alike);
+  });
+}
+
+// Where the edges of `point` start, or would.
+SIDELONG_DEVICE int find_start(const Keyed* sorted, int count, unsigned point) {
   int first = 0;
   while (count > 0) {
     const int half = count / 2;
-    const bool below = keys[first + half] < key;
+    const bool below = sorted[first + half].point < point;
     first += below ? half + 1 : 0;
     count = below ? count - half - 1 : half;
   }
   return first;
 }
 
-__global__ void link_kernel(const Side side, const Scratch s, const std::int32_t* other, const int edges) {
-  for (std::int64_t i = grid_thread(); i < edges; i += grid_threads()) {
-    side.links[i] = {other[s.sorted_positions[i]], s.sorted_positions[i]};
-  }
-  for (auto point = static_cast<int>(grid_thread()); point <= side.points; point += grid_threads()) {
-    const int first = first_not_below(s.keys, edges, point);
-    const bool hub = point < side.points && first + kPiece < edges && s.keys[first + kPiece] == point;
-    s.starts[point] = first;
-    s.counts[point] = hub ? Counts{1} << 32 | ceil_div(first_not_below(s.keys, edges, point + 1) - first, kPiece) : 0;
-  }
+// link_kernel and task_kernel give a block the same run of windows. The entry after the last point's has one too.
+SIDELONG_DEVICE Range own_windows(const Side& side) {
+  return part_of(side.points / kWindow + 1, blockIdx.x, gridDim.x);
 }
 
-// A block takes a window, and each thread finds its point's place there by counting those that come before.
-__global__ void __launch_bounds__(kWindow)
-    task_kernel(const Sort sort, const End end, const Side side, const Scratch s) {
-  __shared__ int keys[kWindow];
-  const int window = static_cast<int>(blockIdx.x) * kWindow;
-  const int point = window + static_cast<int>(threadIdx.x);
-  const auto pieces = static_cast<int>(s.counts[side.points]);
-  Task task{kNone, 0, 0};
-  if (point < side.points) task = {point, s.starts[point], s.starts[point + 1]};
-  if (is_hub(task)) {
-    split_hub(side, task, static_cast<int>(s.counts[point] >> 32), static_cast<int>(s.counts[point]));
-    task = {kNone, 0, 0};
+SIDELONG_DEVICE Counts counts_of_hub(int edges) { return Counts{1} << 32 | ceil_div(edges, kPiece); }
+
+__global__ __launch_bounds__(kThreads) void link_kernel(const __grid_constant__ Parameters p) {
+  using Sum = cub::BlockReduce<Counts, kThreads>;
+  __shared__ Sum::TempStorage sum;
+  if (!has_changed(p)) return;
+  const EndMemory& own = p.ends[blockIdx.y];
+  const int edges = p.sort.summary.edges;
+  for (std::int64_t i = grid_thread(); i < edges; i += grid_threads()) {
+    const int edge = own.sorted[i].edge;
+    own.side.links[i] = {p.ends[1 - blockIdx.y].indices[edge], edge};
   }
-  const int key = key_in_window(task, point - window);
-  keys[threadIdx.x] = key;
+  Counts counts = 0;
+  for (auto [window, end] = own_windows(own.side); window < end; ++window) {
+    const unsigned point = window * kWindow + threadIdx.x;
+    if (point > own.side.points) break;
+    const int first = own.starts[point] = find_start(own.sorted, edges, point);
+    if (first + kPiece < edges && own.sorted[first + kPiece].point == point) {
+      counts += counts_of_hub(find_start(own.sorted, edges, point + 1) - first);
+    }
+  }
+  counts = Sum(sum).Sum(counts);
+  if (threadIdx.x == 0) own.hub_counts[blockIdx.x] = counts;
+}
+
+// Each thread finds its task's place in the window by counting those that come before.
+SIDELONG_DEVICE int place_in_window(const Task& task) {
+  __shared__ int keys[kWindow];
+  const int key = keys[threadIdx.x] = key_in_window(task, static_cast<int>(threadIdx.x));
   __syncthreads();
   int place = 0;
   for (const int other : keys) place += other < key ? 1 : 0;
-  if (point < side.points) side.tasks[std::int64_t{pieces} + window + place] = task;
+  __syncthreads();
+  return place;
+}
 
-  if (point != 0) return;
-  Summary& summary = *reinterpret_cast<Summary*>(sort.order);
-  summary.links = s.starts[side.points];
+__global__ __launch_bounds__(kThreads) void task_kernel(const __grid_constant__ Parameters p) {
+  using Scan = cub::BlockScan<Counts, kThreads>;
+  __shared__ Scan::TempStorage scan;
+  __shared__ Counts before_block;
+  Summary& summary = *reinterpret_cast<Summary*>(p.sort.order);
+  const auto end = static_cast<End>(blockIdx.y);
+  if (blockIdx.x == 0 && end == kTarget) {  // a bad index is sorted as a pad, so it may come or go with no other change
+    const unsigned bad_position =
+        first_in_block(threadIdx.x < p.blocks ? p.reports[threadIdx.x].bad_position : kNoPosition);
+    if (threadIdx.x == 0) p.sort.describe_indices(summary, static_cast<int>(bad_position));
+  }
+  if (!has_changed(p)) return;
+
+  const EndMemory& own = p.ends[end];
+  Counts before = 0;
+  Counts all = 0;
+  Scan(scan).ExclusiveSum(threadIdx.x < gridDim.x ? own.hub_counts[threadIdx.x] : 0, before, all);
+  if (threadIdx.x == blockIdx.x) before_block = before;
+  __syncthreads();
+  Counts before_window = before_block;
+  const auto pieces = static_cast<int>(all);
+  const auto hubs = static_cast<int>(all >> 32);
+
+  for (auto [window, last] = own_windows(own.side); window < last; ++window) {
+    const int point = window * kWindow + static_cast<int>(threadIdx.x);
+    const bool exists = point < own.side.points;
+    const Task task = exists ? Task{point, own.starts[point], own.starts[point + 1]} : Task{};
+    Counts in_window = 0;
+    Scan(scan).ExclusiveSum(is_hub(task) ? counts_of_hub(task.end - task.first) : 0, before, in_window);
+    before += before_window;
+    before_window += in_window;
+    if (is_hub(task)) split_hub(own.side, task, static_cast<int>(before >> 32), static_cast<int>(before));
+    const Task listed = is_hub(task) ? Task{} : task;
+    const int place = place_in_window(listed);
+    if (exists) own.side.tasks[std::int64_t{pieces} + window * kWindow + place] = listed;
+  }
+  clear_unused_tasks(own.side, pieces, hubs, grid_thread(), grid_threads());
+
+  if (grid_thread() != 0) return;
+  if (end == kTarget) summary.links = own.starts[own.side.points];
   summary.pieces[end] = pieces;
-  summary.hubs[end] = static_cast<int>(s.counts[side.points] >> 32);
-  sort.describe_bad_index(summary);
+  summary.hubs[end] = hubs;
 }
 
 }  // namespace
 
 void gpu_sort(const Sort& sort, const cuda::Queue& queue, Arena& arena, bool run) {
-  const cuda::DeviceGuard guard(queue.device);
-  auto* const stream = static_cast<cudaStream_t>(queue.stream);
-  const int edges = sort.summary.edges;
-  const int most = std::max(sort.summary.points[kTarget], sort.summary.points[kSource]) + 1;
-  const Scratch s{arena.take<unsigned>(edges), arena.take<int>(edges), arena.take<int>(edges), arena.take<int>(most),
-                  arena.take<Counts>(most)};
-  // With no memory, CUB only says how much it needs.
-  const auto sort_by = [&](const std::int32_t* keys, void* memory, std::size_t bytes) {
-    const int bits = std::bit_width(static_cast<unsigned>(most));
-    cuda::check(cub::DeviceRadixSort::SortPairs(memory, bytes, reinterpret_cast<const unsigned*>(keys), s.keys,
-                                                s.positions, s.sorted_positions, edges, 0, bits, stream));
-    return bytes;
-  };
-  const auto scan = [&](int count, void* memory, std::size_t bytes) {
-    cuda::check(cub::DeviceScan::ExclusiveSum(memory, bytes, s.counts, count, stream));
-    return bytes;
-  };
-  const std::size_t bytes = std::max(sort_by(nullptr, nullptr, 0), scan(most, nullptr, 0));
-  void* memory = arena.take<std::byte>(static_cast<std::int64_t>(bytes));
+  const Summary& summary = sort.summary;
+  const int most_points = std::max(summary.points[kTarget], summary.points[kSource]);
+  const int edge_blocks = std::max(1, summary.edges / kFewestBlockEdges);
+  const int chunks = std::min(edge_blocks, kMostChunks);
+  Parameters p{.sort = sort,
+               .blocks = std::min(std::max(edge_blocks, most_points / kWindow + 1), kThreads),
+               .passes = ceil_div<int>(std::bit_width(most_points + 1U), kDigitBits)};
+  p.reports = arena.take<Report>(p.blocks);
+  for (const End end : {kTarget, kSource}) {
+    p.ends[end] = {side_of(sort.order, summary, end),        sort.order + Layout(summary).indices[end],
+                   arena.take<Keyed>(summary.edges),         arena.take<int>(std::int64_t{chunks} * kThreads),
+                   arena.take<int>(summary.points[end] + 1), arena.take<Counts>(p.blocks)};
+  }
   if (!run) return;
 
-  const Layout layout(sort.summary);
-  std::int32_t* ends[2] = {sort.order + layout.indices[kTarget], sort.order + layout.indices[kSource]};
-  const cuda::Grid grid = cuda::elementwise_grid(std::max(edges, most), queue);
-  cuda::zero(sort.order, layout.size, queue);
-  cuda::launch(start_kernel, {1, 1}, queue, sort);
-  cuda::launch(read_kernel, grid, queue, sort, ends[kTarget], ends[kSource], s.positions);
-  for (const End end : {kTarget, kSource}) {
-    const Side side = side_of(sort.order, sort.summary, end);
-    sort_by(ends[end], memory, bytes);
-    cuda::launch(link_kernel, grid, queue, side, s, ends[1 - end], edges);
-    scan(side.points + 1, memory, bytes);
-    cuda::launch(task_kernel, {std::max(1, ceil_div(side.points, kWindow)), kWindow}, queue, sort, end, side, s);
+  const cuda::DeviceGuard guard(queue.device);
+  const auto for_both_ends = [](int blocks) {
+    return cuda::Grid{.blocks = blocks, .threads = kThreads, .blocks_y = 2};
+  };
+  if (!sort.refreshes) cuda::zero(sort.order, Layout(summary).size, queue);
+  cuda::launch(read_kernel, {p.blocks, kThreads}, queue, p);
+  for (int pass = 0; pass < p.passes; ++pass) {
+    cuda::launch(count_kernel, for_both_ends(chunks), queue, p, pass);
+    cuda::launch(scatter_kernel, for_both_ends(chunks), queue, p, pass);
   }
+  cuda::launch(link_kernel, for_both_ends(p.blocks), queue, p);
+  cuda::launch(task_kernel, for_both_ends(p.blocks), queue, p);
 }
 
 }  // namespace sidelong::edges

@@ -26,11 +26,9 @@ SIDELONG_DEVICE float sum_sharers(float x) {
   return combine_sharers(x, [](float a, float b) { return a + b; });
 }
 
-// A block takes some columns of one hub, counted over all heads.
-__global__ void __launch_bounds__(kColumns* kSharers) merge_kernel(const Merge p, const unsigned blocks_per_hub) {
-  const Task hub = p.walk.side.hubs[blockIdx.x / blocks_per_hub];
+// Columns are counted over all heads.
+SIDELONG_DEVICE void merge_column(const Merge& p, const Task& hub, int column) {
   const int heads = p.walk.heads;
-  const auto column = static_cast<int>(blockIdx.x % blocks_per_hub * kColumns + threadIdx.x);
   const int head = column / p.walk.dim;
   const int channel = column % p.walk.dim;
   const std::int64_t first = hub.first + threadIdx.y;
@@ -59,6 +57,16 @@ __global__ void __launch_bounds__(kColumns* kSharers) merge_kernel(const Merge p
   if (threadIdx.y != 0 || head >= heads) return;
   if (pieces != nullptr && channel == 0) p.normalizers.points[std::int64_t{hub.point} * heads + head] = whole;
   if (p.out) cuda::store(p.out.points, p.out.points.offset(hub.point, head, channel), total * whole.inverse());
+}
+
+// A block takes some columns of one hub at a time, until it meets the room that the hubs left over.
+__global__ void __launch_bounds__(kColumns* kSharers)
+    merge_kernel(const __grid_constant__ Merge p, const int hub_parts) {
+  for (std::int64_t part = blockIdx.x; part < std::int64_t{p.walk.side.hub_count} * hub_parts; part += gridDim.x) {
+    const Task hub = p.walk.side.hubs[part / hub_parts];
+    if (hub.point == kNone) return;
+    merge_column(p, hub, static_cast<int>(part % hub_parts * kColumns + threadIdx.x));
+  }
 }
 
 // Only the walk of this variant is used, with one lane for a head.
@@ -91,12 +99,23 @@ __global__ void __launch_bounds__(kThreads) normalize_kernel(const __grid_consta
   });
 }
 
-__global__ void zero_pads_kernel(const ZeroPads p, const Divisor dim, const Divisor heads, const std::int64_t count) {
+__global__ void zero_pads_kernel(const ZeroPads p, const Divisor dim, const Divisor heads) {
+  const Link* pads = p.walk.side.links + p.sorted->links;
+  const std::int64_t count = std::int64_t{p.sorted->edges - p.sorted->links} * p.walk.heads * p.walk.dim;
   for (std::int64_t i = grid_thread(); i < count; i += grid_threads()) {
     std::int64_t pad = i;
     const auto channel = static_cast<int>(dim.divide(pad));
     const auto head = static_cast<int>(heads.divide(pad));
-    cuda::store(p.out, p.out.offset(p.links[pad].edge, head, channel), 0);
+    cuda::store(p.out, p.out.offset(pads[pad].edge, head, channel), 0);
+  }
+}
+
+__global__ void spoil_kernel(const SpoilIfBad p) {
+  if (p.sorted->bad_position == kNone) return;
+  const int width = p.walk.heads * p.walk.dim;
+  for (std::int64_t i = grid_thread(); i < p.rows * width; i += grid_threads()) {
+    const auto column = static_cast<int>(i % width);
+    cuda::store(p.out, p.out.offset(i / width, column / p.walk.dim, column % p.walk.dim), NAN);
   }
 }
 
@@ -123,8 +142,11 @@ __global__ void __launch_bounds__(kColumns* kSharers) weigh_kernel(const Weigh p
 }  // namespace
 
 static void launch(const Merge& p, const cuda::Queue& queue) {
-  const int blocks = ceil_div(p.walk.heads * p.walk.dim, kColumns);
-  cuda::launch(merge_kernel, {std::int64_t{p.walk.side.hub_count} * blocks, kColumns, 0, kSharers}, queue, p, blocks);
+  constexpr std::int64_t kBlocksPerMultiprocessor = 16;
+  const int hub_parts = ceil_div(p.walk.heads * p.walk.dim, kColumns);
+  const std::int64_t blocks =
+      std::min(std::int64_t{p.walk.side.hub_count} * hub_parts, kBlocksPerMultiprocessor * queue.multiprocessors);
+  cuda::launch(merge_kernel, {blocks, kColumns, 0, kSharers}, queue, p, hub_parts);
 }
 
 static void launch(const Normalize& p, const cuda::Queue& queue) {
@@ -133,9 +155,13 @@ static void launch(const Normalize& p, const cuda::Queue& queue) {
 }
 
 static void launch(const ZeroPads& p, const cuda::Queue& queue) {
-  const std::int64_t count = std::int64_t{p.count} * p.walk.heads * p.walk.dim;
+  const std::int64_t count = std::int64_t{p.most} * p.walk.heads * p.walk.dim;
   cuda::launch(zero_pads_kernel, cuda::elementwise_grid(count, queue), queue, p, Divisor(p.walk.dim),
-               Divisor(p.walk.heads), count);
+               Divisor(p.walk.heads));
+}
+
+static void launch(const SpoilIfBad& p, const cuda::Queue& queue) {
+  cuda::launch(spoil_kernel, {queue.multiprocessors, kThreads}, queue, p);
 }
 
 static void launch(const Weigh& p, const cuda::Queue& queue) {

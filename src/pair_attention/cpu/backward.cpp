@@ -4,6 +4,7 @@
 // of that plane's gradient to itself, and the copies are added in order at the end. So the gradients depend
 // on the number of threads, and not on their timing.
 #include <array>
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -12,6 +13,9 @@
 
 namespace sidelong::pair::SIDELONG_LEVEL {
 namespace {
+
+// Where the caller keeps one stat a query, a log-sum-exp beyond this has lost too many bits of the weights.
+constexpr float kLargestLoneStat = 32;
 
 template <int Width>
 class alignas(64) Worker {
@@ -103,6 +107,7 @@ class alignas(64) Worker {
   void load_stats() {
     shift_.fill(splat(kInfinity));
     log_sum_.fill(Vector{});
+    bool coarse = false;
     for (int query = 0; query < head_.query_count(); ++query) {
       const int v = query / kLanes;
       const int lane = query % kLanes;
@@ -115,13 +120,41 @@ class alignas(64) Worker {
       shift_[v][lane] = stats[0];
       if (p_.stats.shape[4] > 1) log_sum_[v][lane] = stats[p_.stats.stride[4]];
       if (g_.lse) delta_[v][lane] -= *head_.of_query(g_.lse, query);
+      coarse |= p_.stats.shape[4] == 1 && std::abs(stats[0]) > kLargestLoneStat;
     }
+    if (coarse) find_stats_again();
+  }
+
+  // The row maximum and the logarithm of the sum, for queries that have a key.
+  [[gnu::noinline]] void find_stats_again() {
+    std::array<Vector, Width> largest;
+    std::array<Vector, Width> sum = {};
+    largest.fill(splat(-kInfinity));
+    for (const Chunk& chunk : head_.chunks()) {
+      find_logits(chunk);
+      for (int i = 0; i < chunk.count * Width; ++i) {
+        largest[i % Width] = max(load(weights_ + i * kLanes), largest[i % Width]);
+      }
+    }
+    for (int v = 0; v < Width; ++v) shift_[v] = shift_[v] == kInfinity ? shift_[v] : largest[v];
+    for (const Chunk& chunk : head_.chunks()) {
+      recompute_weights(chunk);
+      for (int i = 0; i < chunk.count * Width; ++i) sum[i % Width] += load(weights_ + i * kLanes);
+    }
+    for (int query = 0; query < kBlock; ++query) {
+      const float total = sum[query / kLanes][query % kLanes];
+      log_sum_[query / kLanes][query % kLanes] = total == 0 ? 0 : std::log(total);
+    }
+  }
+
+  [[gnu::noinline]] void find_logits(const Chunk& chunk) {
+    head_.for_each_logit(
+        chunk, [to = weights_](int key, int v, Vector logit) { store(to + key * kBlock + v * kLanes, logit); });
   }
 
   [[gnu::noinline]] void recompute_weights(const Chunk& chunk) {
     float* const weights = weights_;
-    head_.for_each_logit(chunk,
-                         [=](int key, int v, Vector logit) { store(weights + key * kBlock + v * kLanes, logit); });
+    find_logits(chunk);
     const auto shift = shift_;
     const auto log_sum = log_sum_;
     for (float *at = weights, *end = weights + chunk.count * kBlock; at < end;) {

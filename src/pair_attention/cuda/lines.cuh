@@ -15,12 +15,16 @@ inline float logit_scale(float scale) {
   return scale > -kSmallest && scale < kSmallest ? kSmallest : scale;
 }
 
-// Finite biases and masks stop at this floor, after their offsets are taken. Any other key still outweighs
-// one at the floor, and a query whose keys are all there keeps a log-sum-exp that float32 can resolve.
+// What the tensor-core kernels add for a bias or a mask, after its offset is taken. A query that these bounds change
+// gets a large row maximum, and so takes the exact path:
+// - A finite value stops at a floor, where it cannot overflow when it is divided by the scale.
+// - A large bias becomes huge, or a mask might cancel it and leave a small logit with a large error.
+inline constexpr float kLargeBias = -kMaskLikeBias;
 SIDELONG_DEVICE float floor_finite(float x) {
-  constexpr float kFloor = -0x1p17F;
+  constexpr float kFloor = -0x1p60F;
   return x < kFloor && x != -kInfinity ? kFloor : x;
 }
+SIDELONG_DEVICE float bound_bias(float x) { return x > kLargeBias ? 0x1p62F : floor_finite(x); }
 
 // A forward sweep moves a query's shift when its weights pass this. float16 ends at 2^16; the other limit leaves
 // float32 room for the sum of weights times values.

@@ -6,8 +6,15 @@
 
 namespace sidelong::pair::sm80 {
 
+// Two lanes of each quad look after one of its queries each.
 template <class C>
-SIDELONG_DEVICE void write_row(RunningSoftmax<C>& softmax, const Parameters& p, const Item<C>& item, int r) {
+SIDELONG_DEVICE Query own_query(const Item<C>& item, int r) {
+  return {item.batch, item.row + r, item.head, item.warp_token + cuda::token_of(lane(), lane() % kQuad)};
+}
+
+// Returns whether this lane's query needs the exact path.
+template <class C>
+SIDELONG_DEVICE bool write_row(RunningSoftmax<C>& softmax, const Parameters& p, const Item<C>& item, int r) {
   const Problem& problem = p.problem;
   auto& [out, shift, sum] = softmax;
   if (problem.gate) {
@@ -21,14 +28,25 @@ SIDELONG_DEVICE void write_row(RunningSoftmax<C>& softmax, const Parameters& p, 
   item.global_tile(problem.out, r).store(out, inverse(sums[0]), inverse(sums[1]));
 
   const int side = lane() % kQuad;
-  const int query = item.warp_token + cuda::token_of(lane(), side);
-  if (side >= 2 || query >= problem.queries) return;
+  const int query = own_query(item, r).index;
+  if (side >= 2 || query >= problem.queries) return false;
   const float total = side == 0 ? sums[0] : sums[1];
   const float first = total == 0 ? -kInfinity : side == 0 ? shift[0] : shift[1];
   if constexpr (C::kSplit) {
     write_lse(problem, item.batch, item.row + r, item.head, query, first, logf(total), p.offsets);
   } else {
     write_lse(problem, item.batch, item.row + r, item.head, query, kLn2 * (first + __log2f(total)), 0, p.offsets);
+  }
+  return needs_exact_path<typename C::T>(C::kSplit ? first : kLn2 * first, total);
+}
+
+// Bit r of `large_rows` is what write_row returned. Inlined, this would make the main loop spill.
+template <class C>
+__device__ __noinline__ void redo_large_queries(const Parameters& p, unsigned large_rows) {
+  const Item<C> item(p, Item<C>::slab(p));
+#pragma unroll 1
+  for (int r = 0; r < item.rows; ++r) {
+    redo_exactly<typename C::T>(p.problem, own_query(item, r), (large_rows >> r & 1) != 0);
   }
 }
 
@@ -74,7 +92,9 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void forward_sweep(const _
       C::add_weighted(softmax[r].out, C::round(x), item.tile(stage, 1, r));
     });
   });
-  item.for_each_row([&](int r) { write_row(softmax[r], p, item, r); });
+  unsigned large_rows = 0;
+  item.for_each_row([&](int r) { large_rows |= (write_row(softmax[r], p, item, r) ? 1 : 0) << r; });
+  if (__any_sync(cuda::kFullWarp, large_rows != 0) != 0) redo_large_queries<C>(p, large_rows);
 }
 
 }  // namespace sidelong::pair::sm80

@@ -81,26 +81,14 @@ SIDELONG_DEVICE Slot<T> read_ahead(const T* at) {
 }
 
 template <class T>
-SIDELONG_DEVICE float lowest_of(const Slot<T> (&slots)[kLaneQueries]) {
-  using Word = std::conditional_t<sizeof(T) == 4, float,
-                                  std::conditional_t<std::is_same_v<T, cuda::Half>, __half2, __nv_bfloat162>>;
-  Word lowest{};
+SIDELONG_DEVICE float largest_magnitude_of(const Slot<T> (&slots)[kLaneQueries]) {
+  LargestMagnitude<T> largest;
 #pragma unroll
   for (const Slot<T>& slot : slots) {
 #pragma unroll
-    for (const std::uint32_t& word : slot.words) {
-      if constexpr (sizeof(T) == 4) {
-        lowest = fminf(lowest, __uint_as_float(word));
-      } else {
-        lowest = __hmin2(lowest, reinterpret_cast<const Word&>(word));
-      }
-    }
+    for (const std::uint32_t& word : slot.words) largest.add(word);
   }
-  if constexpr (sizeof(T) == 4) {
-    return lowest;
-  } else {
-    return static_cast<float>(__hmin(lowest.x, lowest.y));
-  }
+  return largest.value();
 }
 
 struct alignas(16) WarpMemory {
@@ -192,7 +180,7 @@ class KeysOfWarp {
         x[i / 2][position(i % 2, c)] = fmaf(value_of(bias_slots_[i][c]), scales_.inverse, masks[c]);
       }
     };
-    if (__builtin_expect(__all_sync(kFullWarp, lowest_of(bias_slots_) >= kMaskLikeBias), 1)) {
+    if (__builtin_expect(__all_sync(kFullWarp, largest_magnitude_of(bias_slots_) <= kLargeBias), 1)) {
 #pragma unroll
       for (int i = 0; i < kLaneQueries; ++i) start(i, [](float value) { return value; });
       return;
@@ -205,7 +193,7 @@ class KeysOfWarp {
 #pragma unroll
     for (int i = 0; i < kLaneQueries; ++i) {
       const float offset = __shfl_sync(kFullWarp, bias_offset_, quad() + i * kQuads);
-      start(i, [=](float value) { return floor_finite(value - offset); });
+      start(i, [=](float value) { return bound_bias(value - offset); });
     }
   }
 
@@ -282,11 +270,12 @@ class KeysOfWarp {
   RunningSoftmax<C> softmax_[2];
 };
 
-// A quad adds up the warps' parts of the block's query `line`.
+// A quad adds up the warps' parts of the block's query `line`. Its first lane returns whether that needs the exact
+// path.
 template <class T>
-SIDELONG_DEVICE void merge(const Problem& p, const Place& at, const WarpMemory* parts, int warps, int line) {
+SIDELONG_DEVICE bool merge(const Problem& p, const Place& at, const WarpMemory* parts, int warps, int line) {
   const int query = at.query + line;
-  if (query >= p.queries || slot_start() >= p.dim) return;
+  if (query >= p.queries || slot_start() >= p.dim) return false;
   const auto slot_of = [&](const Strided& tensor) { return tensor.at<T>(at.batch, 0, at.head, query) + slot_start(); };
   float shift = kNoShift;
 #pragma unroll
@@ -311,9 +300,10 @@ SIDELONG_DEVICE void merge(const Problem& p, const Place& at, const WarpMemory* 
     for (int c = 0; c < kSlot; ++c) out[c] *= cuda::sigmoid(gate[c]);
   }
   cuda::TypedLine<T, cuda::Access::kAligned>{slot_of(p.out), 1}.store(out, 0);
-  if (slot_start() > 0) return;
+  if (slot_start() > 0) return false;
   write_lse(p, at.batch, 0, at.head, query, kLn2 * (shift + __log2f(sum)), 0,
             [=](const auto&...) { return parts[0].offsets[line]; });
+  return needs_exact_path<T>(kLn2 * shift, sum);
 }
 
 template <Arithmetic A, class Bias>
@@ -333,7 +323,8 @@ __global__ __launch_bounds__(kMostWarps* kWarpSize, 3) void one_row_kernel(const
   __syncthreads();
 #pragma unroll 1
   for (int line = static_cast<int>(threadIdx.x / kQuad); line < kQueries; line += warps * kQuads) {
-    merge<typename C::T>(p, at, parts, warps, line);
+    const bool large = merge<typename C::T>(p, at, parts, warps, line);
+    redo_exactly<typename C::T>(p, {at.batch, 0, at.head, at.query + line}, large);
   }
 }
 

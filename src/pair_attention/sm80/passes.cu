@@ -5,6 +5,7 @@
 #include "cuda/ampere.cuh"
 #include "cuda/staging.cuh"
 #include "pair_attention/cuda/empty_rows.cuh"
+#include "pair_attention/cuda/exact_backward.cuh"
 #include "pair_attention/sm80/one_row.h"
 #include "pair_attention/sm80/small_backward.cuh"
 
@@ -154,6 +155,7 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
   parameters.key_terms = TermsArray<float>::take(arena, p.batch, p.rows, 1, p.keys);
   parameters.query_terms = TermsArray<QueryTerms>::take(arena, p.batch, p.rows, p.heads, p.queries);
   if (g.key_mask) parameters.mask_sums = arena.take<float>(p.batch * p.rows * p.heads * p.keys);
+  const FindRedoneJob find_redone{arena.take<std::uint8_t>(FindRedoneJob::kMostBlocks)};
 
   const Gradients given = g;
   g.out = gated;
@@ -177,13 +179,14 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
   const cuda::DeviceGuard guard(queue.device);
   for (const Staged& input : inputs) input.copy_in(queue);
   cuda::with_float_type(p.q.type, [&]<class T>() {
-    prepare(parameters, queue,
+    prepare(parameters, queue, find_redone,
             QueryTermsJob<T, QueryTerms, Encoder>{given, parameters.query_terms, gated, parameters.encoder});
   });
   if (parameters.bias_sums != nullptr) cuda::zero(parameters.bias_sums, copies * bias_tiles * kStepScores, queue);
   run_backward_sweeps(parameters, queue);
   if (parameters.bias_sums != nullptr)
     cuda::launch(sum_bias_kernel, {bias_tiles, kStepScores}, queue, parameters, copies);
+  add_redone_gradients(p, g, parameters.mask_sums, find_redone, queue);
   if (g.key_mask) sum_mask_gradient(parameters.mask_sums, p.heads, g.key_mask, queue);
   if (g.v && p.empty_is_mean) add_empty_queries_to_grad_v(p, g, queue);
   for (const Staged& output : outputs) output.copy_out(queue);

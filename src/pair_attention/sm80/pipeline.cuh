@@ -128,13 +128,13 @@ class Item {
       for (float& each : bias) asm volatile("mov.f32 %0, 0f00000000;" : "=f"(each));  // or it is done for every call
       return;
     }
-    if (read_bias(bias, stage + p_.block.bias_at) >= kMaskLikeBias) return;
+    if (read_bias(bias, stage + p_.block.bias_at) <= kLargeBias) return;
     const int first = kept_in_register(C::kOwnsKeys ? step * kStepTokens : warp_token);  // or it is hoisted
     const float* offsets = p_.offsets.bias + kept_in_register(plane) * problem.queries + first;
 #pragma unroll
     for (int i = 0; i < kLaneScores; ++i) {
       const int query = C::kOwnsKeys ? streamed_token_of(lane(), i) : owned_token_of(lane(), i);
-      if (bias[i] < kMaskLikeBias) bias[i] = floor_finite(bias[i] - offsets[query]);  // any other has no offset
+      bias[i] = bound_bias(bias[i] < kMaskLikeBias ? bias[i] - offsets[query] : bias[i]);  // no other has an offset
     }
   }
 
@@ -202,9 +202,9 @@ class Item {
     }
   }
 
-  // Returns the lowest value.
+  // Returns the largest magnitude.
   SIDELONG_DEVICE float read_bias(Scores& bias, const std::byte* tile) const {
-    float lowest = 0;
+    float largest = 0;
     const int pitch = p_.block.bias_pitch;
     const int owned = warp() * kWarpTokens;
     if (C::kFloat || p_.problem.pair_bias.type == DataType::kFloat32) {
@@ -219,10 +219,10 @@ class Item {
           const float2 pair = reinterpret_cast<const float2*>(tile + own * pitch)[other / 2];
           bias[i] = pair.x, bias[i + 1] = pair.y;
         }
-        lowest = fminf(lowest, fminf(bias[i], bias[i + 1]));
+        largest = fmaxf(largest, fmaxf(fabsf(bias[i]), fabsf(bias[i + 1])));
       }
     } else if constexpr (!C::kFloat) {
-      std::conditional_t<C::kArithmetic == Arithmetic::kHalf, __half2, __nv_bfloat162> low{};
+      LargestMagnitude<T> magnitudes;
 #pragma unroll
       for (int first = 0; first < kStepTokens; first += 16) {
         Fragment words;
@@ -232,12 +232,12 @@ class Item {
         for (int i = 0; i < 4; ++i) {
           bias[first / 2 + 2 * i] = cuda::unpack<T>(words[i]).x;
           bias[first / 2 + 2 * i + 1] = cuda::unpack<T>(words[i]).y;
-          low = __hmin2(low, reinterpret_cast<const decltype(low)&>(words[i]));
+          magnitudes.add(words[i]);
         }
       }
-      lowest = static_cast<float>(__hmin(low.x, low.y));
+      largest = magnitudes.value();
     }
-    return lowest;
+    return largest;
   }
 
   const Parameters& p_;

@@ -20,6 +20,37 @@ using Scores = float[kLaneScores];
 SIDELONG_DEVICE int down_first(int pitch) { return lane() % 16 * pitch + lane() / 16 * kChunk; }
 SIDELONG_DEVICE int across_first(int pitch) { return (lane() % 8 + lane() / 16 * 8) * pitch + lane() / 8 % 2 * kChunk; }
 
+// Of the elements of type T in some 32-bit words, without unpacking them. It may be NaN if one is huge or NaN.
+//
+// bfloat16 magnitudes are in the same order when their bits are read as float16, whose maximum takes absolute values
+// for free.
+template <class T>
+class LargestMagnitude {
+ public:
+  SIDELONG_DEVICE void add(const std::uint32_t& word) {
+    if constexpr (std::is_same_v<T, float>) {
+      largest_ = fmaxf(largest_, fabsf(__uint_as_float(word)));
+    } else {
+      largest_ = __hmax2_nan(largest_, __habs2(reinterpret_cast<const __half2&>(word)));
+    }
+  }
+
+  SIDELONG_DEVICE float value() const {
+    if constexpr (std::is_same_v<T, float>) {
+      return largest_;
+    } else {
+      const __half bits = __hmax_nan(largest_.x, largest_.y);
+      return static_cast<float>(reinterpret_cast<const T&>(bits));
+    }
+  }
+
+ private:
+  std::conditional_t<std::is_same_v<T, float>, float, __half2> largest_{};
+};
+
+// The sum of Arithmetic::kSplit's large and small products. An infinite operand makes the small ones NaN.
+SIDELONG_DEVICE float join_split(float large, float small) { return isinf(large) ? large : large + small; }
+
 template <Arithmetic A, int Dim>
 struct Products {
   static constexpr bool kFloat = A >= Arithmetic::kTf32;
@@ -108,7 +139,7 @@ struct Products {
     }
     if constexpr (A == Arithmetic::kSplit) {
 #pragma unroll
-      for (int i = 0; i < kLaneScores; ++i) scores[i] += small[i];
+      for (int i = 0; i < kLaneScores; ++i) scores[i] = join_split(scores[i], small[i]);
     }
   }
 
@@ -238,7 +269,7 @@ struct Products {
       }
       if constexpr (A == Arithmetic::kSplit) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) sums[channel / 2 + i] += apart[i] + small[i];
+        for (int i = 0; i < 8; ++i) sums[channel / 2 + i] += join_split(apart[i], small[i]);
       }
     }
   }

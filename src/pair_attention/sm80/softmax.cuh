@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pair_attention/cuda/lines.cuh"
+#include "pair_attention/cuda/exact.cuh"
 #include "pair_attention/sm80/products.cuh"
 
 namespace sidelong::pair::sm80 {

@@ -8,6 +8,7 @@ __global__ __launch_bounds__(kJobThreads) void unpack_kernel(const float* sums, 
   constexpr int kVectors = kTileScores / 4 / kJobThreads;
   __shared__ SharedTile values;
   const BiasTile tile(gradient, gradient.shape[3], gradient.shape[4], blockIdx.x);
+  cuda::let_next_kernel_start();
   cuda::wait_for_last_kernel();
   float totals[kVectors][4] = {};
   for (std::int64_t copy = 0; copy < copies; ++copy) {

@@ -66,26 +66,28 @@ struct PackBiasJob {
   SIDELONG_DEVICE void run(const Problem& p, unsigned block) const {
     __shared__ SharedTile values;
     const BiasTile tile(p.pair_bias, p.queries, p.keys, block);
-    bool low = false;
+    bool large = false;
     cuda::with_float_type(p.pair_bias.type, [&]<class T>() {
       T read[BiasTile::kThreadElements];  // so that all the loads are in flight together
       tile.for_each_element<T>(values,
                                [&](int i, bool inside, T& element, float&) { read[i] = inside ? element : T{}; });
       tile.for_each_element<T>(values, [&](int i, bool, T&, float& value) {
         value = static_cast<float>(read[i]);
-        low |= static_cast<float>(read[i]) < kMaskLikeBias;
+        large |= fabsf(static_cast<float>(read[i])) > kLargeBias;
       });
     });
     float* tile_offsets = offsets + tile.plane * p.queries + tile.query_tile * kTileTokens;
     const int lines = min(tile.queries, kTileTokens);
     if (tile.key_tile == 0 && threadIdx.x < lines) tile_offsets[threadIdx.x] = 0;
-    if (__syncthreads_or(low) != 0) {
+    if (__syncthreads_or(large) != 0) {
       const unsigned lane = threadIdx.x % cuda::kWarpSize;
       for (unsigned query = threadIdx.x / cuda::kWarpSize; query < lines; query += kJobThreads / cuda::kWarpSize) {
         const float offset = find_bias_offset(p, tile.line_start(query));
         if (tile.key_tile == 0 && lane == 0) tile_offsets[query] = offset;
         for (unsigned key = lane; key < min(tile.keys, kTileTokens); key += cuda::kWarpSize) {
-          values[query][key] = floor_finite(values[query][key] - offset);
+          // float16 has no room for the bounds, and no values large enough to need them.
+          const float value = values[query][key] - offset;
+          values[query][key] = p.pair_bias.type == DataType::kFloat16 ? value : bound_bias(value);
         }
       }
       __syncthreads();

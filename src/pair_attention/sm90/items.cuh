@@ -94,7 +94,7 @@ SIDELONG_DEVICE void list_items(SharedMemory<L> shared) {
   constexpr unsigned kLead = 2;
   const SweepParameters& p = shared.p;
   const unsigned count = ceil_div(p.schedule.items - blockIdx.x, gridDim.x);
-  ResultStore<L> store(shared);
+  ResultStore<T, L> store(shared);
   TermsWriter<T, L> terms(shared);
   unsigned first = 0;
 #pragma unroll 1
@@ -134,6 +134,7 @@ SIDELONG_DEVICE void list_items(SharedMemory<L> shared) {
     first = failed;
     if (first < count) wait_until_stored();
   }
+  if constexpr (!L::kBackward) RedoList<L>(shared).close();
   if (blockIdx.x == gridDim.x - 1) wait_for_last_kernel();  // the others make way for blocks yet to start
 }
 

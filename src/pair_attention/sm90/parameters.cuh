@@ -98,6 +98,12 @@ struct Layout {
   static_assert(kRoom >= 0 && (!kStraddles || kStages == 4));
 };
 
+// Some of 32 adjacent queries, for the exact path.
+struct RedoEntry {
+  Query first;
+  unsigned lanes;
+};
+
 // The part that the caller of a sweep fills. The tensors of `problem` and `gradients` are aligned, and
 // gradients.out already has the gate applied.
 struct SweepArguments {
@@ -110,12 +116,13 @@ struct SweepArguments {
   PackedBias bias;
 
   Offsets offsets;
-  float* bias_sums;   // queries: [slabs] of PackedBias's layout in float32, zeroed; may be null
-  int slabs;          // queries: if not 0, one block alone adds to each tile of each slab
-  float* mask_sums;   // keys: [batch][rows][heads][keys], zeroed; may be null
-  bool writes_terms;  // queries: no job has filled `queries`
-  bool second_sweep;  // it starts once the first has written any terms, and waits for nothing else
-  int most_blocks;    // unless there are slabs
+  RedoEntry* redo_entries;  // forward: [as many as a block can list][blocks]
+  float* bias_sums;         // queries: [slabs] of PackedBias's layout in float32, zeroed; may be null
+  int slabs;                // queries: if not 0, one block alone adds to each tile of each slab
+  float* mask_sums;         // keys: [batch][rows][heads][keys], zeroed; may be null
+  bool writes_terms;        // queries: no job has filled `queries`
+  bool second_sweep;        // it starts once the first has written any terms, and waits for nothing else
+  int most_blocks;          // unless there are slabs
 };
 
 struct SweepParameters : SweepArguments {

@@ -5,6 +5,7 @@
 #include "cuda/runtime.cuh"
 #include "cuda/staging.cuh"
 #include "pair_attention/cuda/empty_rows.cuh"
+#include "pair_attention/cuda/exact_backward.cuh"
 #include "pair_attention/sm90/bias.cuh"
 
 namespace sidelong::pair::sm90 {
@@ -76,6 +77,11 @@ void forward(const Problem& problem, const Queue& queue, Arena& arena, bool run)
   keep_stats_for_empty_queries(p, arena);
   const auto key_terms = plan_key_terms(arguments, padded_rows(Sweep::kForward, p), arena);
   arguments.bias = take_bias(arena, p, true);
+  const BlockShape shape = shape_of(Sweep::kForward, p);
+  const std::int64_t sets = p.batch * p.heads * ceil_div(p.rows, shape.rows);
+  const std::int64_t most_items = sets * ceil_div(tiles_of(p.queries), shape.groups) + 2 * queue.multiprocessors;
+  arguments.redo_entries =
+      arena.take<RedoEntry>(most_items * shape.groups * shape.rows * kTileTokens / cuda::kWarpSize);
   if (!run) return;
 
   const cuda::DeviceGuard guard(queue.device);
@@ -108,6 +114,7 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
                          arena.take<float>(copies * bias_tiles(p) * kTileScores), copies};
   const std::int64_t mask_sum_count = p.batch * p.rows * p.heads * p.keys;
   float* mask_sums = g.key_mask ? arena.take<float>(mask_sum_count) : nullptr;
+  const FindRedoneJob find_redone{arena.take<std::uint8_t>(FindRedoneJob::kMostBlocks)};
   if (!run) return;
 
   const cuda::DeviceGuard guard(queue.device);
@@ -117,7 +124,8 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
   const bool in_sweep = sweep_queries && slabs == 0 && !p.gate && tiles_of(p.keys) >= kTilesToWriteTerms;
   const auto prepare = [&]<class T>() {
     const TermsArray terms = in_sweep ? TermsArray{} : arguments.queries;
-    run_jobs(p, queue, key_terms, pack, QueryTermsJob<T, Terms, Encoder>{g, terms, gated, arguments.encoder});
+    run_jobs(p, queue, key_terms, pack, find_redone,
+             QueryTermsJob<T, Terms, Encoder>{g, terms, gated, arguments.encoder});
   };
   p.q.type == DataType::kFloat16 ? prepare.operator()<cuda::Half>() : prepare.operator()<cuda::BFloat16>();
   g.out = gated;
@@ -140,6 +148,7 @@ void backward(const Problem& problem, const Gradients& gradients, bool determini
     run_sweep(Sweep::kKeys, sweep, queue);
   }
   if (g.pair_bias) unpack_bias_gradient(pack.sums, copies, g.pair_bias, queue);
+  add_redone_gradients(p, g, mask_sums, find_redone, queue);
   if (g.key_mask) sum_mask_gradient(mask_sums, p.heads, g.key_mask, queue);
   if (g.v && p.empty_is_mean) add_empty_queries_to_grad_v(p, g, queue);
   for (const Staged& output : outputs) output.copy_out(queue);

@@ -254,6 +254,7 @@ __global__ __launch_bounds__(Sweep::L::kThreads, 1) void sweep_kernel(const __gr
     shared.bias.init(1, kGroupThreads);
     shared.results.init(kWarpSize, kReaders);
     if (L::kSweep == pair::Sweep::kQueries) shared.outputs.init(1, 1);
+    if (!L::kBackward) RedoList<L>(shared).init();
   }
   if (threadIdx.x < 8) {
     store_shared(shared.base + shared.kConstantTermsAt + threadIdx.x * sizeof(Terms),
@@ -275,8 +276,10 @@ __global__ __launch_bounds__(Sweep::L::kThreads, 1) void sweep_kernel(const __gr
     Consumer<typename Sweep::T, L> consumer(shared, group);
     consumer.template run<Sweep>();
     if constexpr (kPasses == 2) {
-      if (consumer.next_pass()) consumer.template run<typename Sweep::Retry>();
+      if (!consumer.next_pass()) return;
+      consumer.template run<typename Sweep::Retry>();
     }
+    if constexpr (!L::kBackward) RedoList<L>(shared).template redo<typename Sweep::T>(p.problem);
   }
 }
 

@@ -1,11 +1,11 @@
 // A warp stores the results that consumers leave in shared memory, and checks those of an unshifted forward sweep.
 #pragma once
 
-#include "pair_attention/sm90/shared_memory.cuh"
+#include "pair_attention/sm90/redo_list.cuh"
 
 namespace sidelong::pair::sm90 {
 
-template <class L>
+template <class T, class L>
 class ResultStore {
  public:
   SIDELONG_DEVICE explicit ResultStore(const SharedMemory<L>& shared) : shared_(shared) {}
@@ -41,7 +41,10 @@ class ResultStore {
           }
         }
       }
-      if constexpr (!L::kBackward) good &= take_sums(slot, item, r, unshifted);
+      if constexpr (!L::kBackward) {
+        good &= take_sums(slot, item, r, unshifted);
+        if (!unshifted) list_large_queries(slot, item, r);
+      }
       __syncwarp();
       if (is_elected()) wait_for_stores();
       if (!L::kBackward || r + L::kResultSlots < L::kRows) offer_slot(r);
@@ -101,6 +104,18 @@ class ResultStore {
       if (unshifted) good &= is_in_range(pair.y, slot + i * L::kDim * 2, p.ranges[at.batch * p.keys.rows + row]);
     }
     return good;
+  }
+
+  SIDELONG_DEVICE void list_large_queries(SharedAddress slot, const typename SharedMemory<L>::Items& item,
+                                          int r) const {
+#pragma unroll 1
+    for (int i = lane(); i < shared_.work(item).groups * kTileTokens; i += kWarpSize) {
+      const float2 pair = record_at<float2>(slot + L::kSumsAt + i * sizeof(float2));
+      const unsigned lanes = __ballot_sync(kFullWarp, needs_exact_path<T>(kLn2 * pair.x, pair.y));
+      if (lanes == 0 || i % kWarpSize != 0) continue;
+      const Place at = shared_.place(item, i / kTileTokens);
+      RedoList<L>(shared_).add({{at.batch, at.row + r, at.head, at.token() + i % kTileTokens}, lanes});
+    }
   }
 
   // Whether a query's bfloat16 output is right although its weights had no shift. Above kSafeSum an overflow

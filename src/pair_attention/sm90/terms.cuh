@@ -10,6 +10,7 @@
 // dO . v into dO . v - delta. Only m may be infinite: it alone never meets a zero.
 #pragma once
 
+#include "pair_attention/cuda/exact.cuh"
 #include "pair_attention/cuda/tokens.cuh"
 
 namespace sidelong::pair::sm90 {
@@ -35,7 +36,9 @@ struct Encoder {
   float inverse_scale;
 
   SIDELONG_DEVICE Terms query(float2 stats, float delta) const {
-    const float3 l = halve_and_split(-(stats.x + stats.y) * inverse_scale);
+    constexpr float kNoWeight = 0x1p125F;  // outweighs any bounded bias at any scale, and leaves room to add a mask
+    const float3 l = halve_and_split(stats.x == kRedone ? -copysignf(kNoWeight, inverse_scale)
+                                                        : -(stats.x + stats.y) * inverse_scale);
     const float3 d = halve_and_split(-delta);
     return make_terms(l.x, l.y, l.z, 1, 1, 1, d.x, d.y);
   }

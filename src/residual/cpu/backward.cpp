@@ -89,7 +89,7 @@ class Row {
 };
 
 void backward(const Backward& p, const Context& context, Arena& arena, bool run) {
-  const int parts = cpu::count_workers(context, std::min(p.rows, p.rows * p.hidden / kSmallestTask));
+  const int parts = cpu::count_workers(context, std::min(p.rows, p.rows * p.hidden / cpu::kSmallestTask));
   const std::int64_t part_size = p.wants_sums() ? round_up(std::int64_t{kColumnSums} * p.hidden, kLanes) : 0;
   auto* sums = arena.take<double>(parts * part_size);
   if (!run) return;

@@ -187,21 +187,22 @@ __global__ __launch_bounds__(kFinishWarps* cuda::kWarpSize, 2) void finish_kerne
   for (int t = 0; which == kOfTotal && t < p.biases.count; ++t) write(p.biases.list[t].tensor, p.biases.list[t].scale);
 }
 
-cuda::Grid column_grid(const Backward& p, bool clusters) {
+cuda::Grid column_grid(const Backward& p, bool clusters, const cuda::Queue& queue) {
   // A row of several blocks takes half-size ones if a cluster can hold them: two rows then share a multiprocessor,
   // and one works while the other waits for its cluster.
   constexpr int kHalfBlock = cuda::kMaxTeamThreads / 2;
   const int slots = ceil_div(p.hidden, kSlot);
   const bool halves = slots > cuda::kMaxTeamThreads && slots <= kHalfBlock * cuda::kMaxClusterBlocks;
   cuda::Grid grid = cuda::team_grid(p.rows, slots, slots, halves ? kHalfBlock : cuda::kMaxTeamThreads);
-  grid.clustered = grid.clustered && p.weight && clusters && grid.blocks_y <= cuda::kMaxClusterBlocks;
+  grid.clustered = grid.clustered && p.weight && clusters &&
+                   grid.blocks_y <= std::min(cuda::kMaxClusterBlocks, cuda::largest_cluster(queue));
   return grid;
 }
 
 Partials run_by_columns(const Backward& p, bool aligned, bool clusters, const cuda::Queue& queue, Arena& arena,
                         bool run) {
   const auto instance = aligned ? instance_for<Access::kAligned>(p) : instance_for<Access::kAny>(p);
-  cuda::Grid grid = column_grid(p, clusters);
+  cuda::Grid grid = column_grid(p, clusters, queue);
   grid.blocks = std::min(grid.blocks, cuda::resident_blocks(reinterpret_cast<const void*>(instance), grid, queue));
   const Partials partials = take_partials(p, grid.blocks * grid.threads_y, arena);
   Sums* row_sums = p.weight && grid.blocks_y > 1 && !grid.clustered ? arena.take<Sums>(p.rows) : nullptr;

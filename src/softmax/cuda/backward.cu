@@ -151,7 +151,7 @@ __global__ __launch_bounds__(cuda::kMaxTeamThreads, Direct && sizeof(T) == 2 ? 2
 void gpu_backward(const Problem& problem, const Gradients& gradients, Kernel kernel, const cuda::Queue& queue) {
   const cuda::DeviceGuard guard(queue.device);
   const Gradients& g = gradients;
-  const cuda::Grid grid = softmax_grid(problem, kernel);
+  const cuda::Grid grid = softmax_grid(problem, largest_cluster_for(problem, kernel, queue));
   const bool direct = g.x && !g.mask && !problem.x && fits_one_chunk(problem, grid) &&
                       cuda::are_aligned_alike(problem.out, g.x) && cuda::are_aligned_alike(g.out, g.x);
   cuda::with_float_type(problem.out.type, [&]<class T>() {

@@ -196,9 +196,9 @@ int rows_to_prefetch_ahead(const Problem& p, const cuda::Grid& grid, const cuda:
 }
 
 // Large clusters leave fewer multiprocessors half empty if their blocks are half the size.
-cuda::Grid forward_grid(const Problem& p, Kernel kernel) {
-  const cuda::Grid grid = softmax_grid(p, kernel);
-  if (grid.blocks_y <= cuda::kMaxClusterBlocks / 2) return grid;
+cuda::Grid forward_grid(const Problem& p, int largest_cluster) {
+  const cuda::Grid grid = softmax_grid(p, largest_cluster);
+  if (grid.blocks_y <= cuda::kMaxClusterBlocks / 2 || 2 * grid.blocks_y > largest_cluster) return grid;
   return cuda::team_grid(p.rows, grid.threads * grid.blocks_y, cuda::kMaxHopperClusterBlocks,
                          cuda::kMaxTeamThreads / 2);
 }
@@ -268,7 +268,7 @@ auto instance_for(const Rows& mask) {
 void gpu_forward(const Problem& problem, Kernel kernel, const cuda::Queue& queue) {
   const Problem& p = problem;
   const cuda::DeviceGuard guard(queue.device);
-  const cuda::Grid grid = forward_grid(p, kernel);
+  const cuda::Grid grid = forward_grid(p, largest_cluster_for(p, kernel, queue));
   const bool direct =
       fits_one_chunk(p, grid) && cuda::are_aligned_alike(p.x, p.out) && (!p.mask || p.mask.column_stride == 1);
   cuda::with_float_type(p.out.type, [&]<class T>() {

@@ -82,10 +82,16 @@ inline bool has_edges(const Problem& p, const Rows& written) {
   return p.keys % kSlot != 0 || !cuda::is_aligned(written);
 }
 
+// The device is asked only about rows that need more than one block.
+inline int largest_cluster_for(const Problem& p, Kernel kernel, const cuda::Queue& queue) {
+  const bool long_rows = p.keys / kSlot > kSlots<true> * cuda::kMaxTeamThreads;
+  return kernel == Kernel::kSm90 && long_rows ? cuda::largest_cluster(queue) : 1;
+}
+
 // A team has at least kSlot threads: one for each key of an edge, and enough to move 128 adjacent bytes.
-inline cuda::Grid softmax_grid(const Problem& p, Kernel kernel) {
+inline cuda::Grid softmax_grid(const Problem& p, int largest_cluster) {
   const int threads = std::max(kSlot, ceil_div(p.keys / kSlot, kSlots<true>));
-  return cuda::team_grid(p.rows, threads, kernel == Kernel::kSm90 ? cuda::kMaxClusterBlocks : 1);
+  return cuda::team_grid(p.rows, threads, std::min(largest_cluster, cuda::kMaxClusterBlocks));
 }
 
 inline bool fits_one_chunk(const Problem& p, const cuda::Grid& grid) {
