@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import sidelong
 from sidelong import reference
 from sidelong._cli.bench.contest import check_results
+from sidelong._edge_order import LiveEdges
 from support import differentiate, widen
 from support.calls import library_calls
 
@@ -142,6 +143,8 @@ def use_every_operator(backend):
     sidelong.kernel_for(sidelong.softmax, x)
     sidelong.kernel_for(sidelong.residual_add, [x])
     sidelong.kernel_for(sidelong.edge_dot, x, x, inputs["edges"])
+    index = torch.arange(9, device=backend.device)
+    LiveEdges(index, index, 9, 9).refresh(index, index)
     sidelong.available_kernels()
     torch.ops.sidelong._build_description()
 

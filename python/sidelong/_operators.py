@@ -16,6 +16,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import Function, _SingleLevelFunction
@@ -89,7 +90,8 @@ class Pass(Generic[_Outputs]):
 
         _library.define(f"_{name}{self.schema}", tags=[torch.Tag.pt2_compliant_tag])
         self.operator = getattr(ops, f"_{name}").default
-        compute, autograd = (torch._disable_dynamo(partial(f)) for f in (self._compute_kernel, self._autograd_kernel))
+        # The compiler must not trace into a kernel. Its lazy switch marks the function, which a bound method refuses.
+        compute, autograd = (_disable_dynamo(partial(f)) for f in (self._compute_kernel, self._autograd_kernel))
         _library.impl(self.operator, compute, "CompositeExplicitAutograd")
         _library.impl(self.operator, autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(self.operator, self._shape_kernel, lib=_library)

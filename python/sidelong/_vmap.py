@@ -119,11 +119,12 @@ def _softmax(size: int, tensors: softmax.Inputs, true_hides: bool, options: soft
 
 @softmax.backward.register_vmap
 def _softmax_backward(size: int, tensors: softmax.BackwardInputs, *options: Any) -> softmax.BackwardOutputs:
-    folded = tensors._make(None if tensor is None else _to_rank(_for_all(tensor, size), 3) for tensor in tensors)
+    rows: list[Any] = [None if tensor is None else _to_rank(_for_all(tensor, size), 3) for tensor in tensors]
+    folded = softmax.BackwardInputs(*rows)
     grads = softmax.backward.through_operator(folded, *options)
     if tensors.out.dim() >= 3:
         return grads
-    return grads._make(None if grad is None else grad.squeeze(1) for grad in grads)
+    return softmax.BackwardOutputs(*(None if grad is None else grad.squeeze(1) for grad in grads))
 
 
 # The residual: the mapped axis is one more axis of rows. The library has one weight and one bias for all the rows, so
