@@ -52,7 +52,8 @@ class FusedMessagePassing(MessagePassing):  # type: ignore[misc]
             return None
         if is_sparse(edge_index):
             return "sparse"
-        return "export" if torch.jit.is_tracing() or _is_exporting() else None
+        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        return "export" if tracing or _is_exporting() else None
 
     def _as_pygs(self, layer_class: type) -> Any:
         """PyG's own layer, sharing this one's parameters and hooks."""
@@ -79,8 +80,9 @@ class Unpadded:
 
 
 def _is_pygs(step: Callable[..., Any]) -> bool:
-    """Whether PyG wrote or generated this method. It names a generated module after the class and the method."""
-    return step.__module__.startswith("torch_geometric.") or step.__module__.endswith(("_propagate", "_edge_updater"))
+    """Whether PyG wrote or generated this method. A generated one is in no class, and its module is named after it."""
+    module = step.__module__
+    return module.startswith("torch_geometric.") or module.endswith(f"_{getattr(step, '__qualname__', None)}")
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -17,7 +17,7 @@ class TransformerConv(FusedMessagePassing, pyg.TransformerConv):  # type: ignore
     # PyG reads the next comment. It caches sources by the class's name, so ours hides that of its own layer.
     # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
 
-    @wraps(pyg.TransformerConv.__init__)
+    @wraps(pyg.TransformerConv.__init__)  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         check_dropout("TransformerConv", self.dropout)
