@@ -79,7 +79,7 @@ def allowed_l2_error(plain_error, exact):
     count, relative = exact.count_nonzero(), plain_error.norm() / exact.norm()
     if count >= FEWEST_FOR_L2:
         return max(2 * relative, 2e-6)
-    return ROUGHLY_RIGHT if count >= 4 and relative < RIGHT else math.inf
+    return ROUGHLY_RIGHT if count >= 3 and relative < RIGHT else math.inf
 
 
 def assert_accurate(name, ours, plain, exact, magnitude, dtype, ordinary, may_vanish=False):
