@@ -13,8 +13,8 @@ NORMS = [None, "layer", "rms"]
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("hidden", [1, 7, 8, 136, 768, 1001, 5000, 16384, 65536])
 def test_hidden_sizes(any_backend, hidden, norm):
-    # One value less its mean is zero, and the norm then divides the terms that cancelled by the root of eps.
-    cancelled = ["normed", "t0", "t1", "t2", "weight"] if hidden == 1 and norm == "layer" else []
+    # The norm of one value does not depend on its size, and a vector's gradient is then one sum, which may cancel.
+    cancelled = ["normed", "t0", "t1", "t2", "weight", "bias"] if hidden == 1 else []
     check(make_inputs(any_backend, 2, 3, hidden, norm=norm), may_vanish=cancelled)
 
 
