@@ -1,9 +1,13 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import sidelong
 from support import Backend
+
+pytest_plugins = ["support.reaches"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,11 +22,21 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail if there is no GPU, instead of skipping its tests"
     )
+    parser.addoption(
+        "--require-models",
+        action="store_true",
+        help="fail if a protein model is missing, instead of skipping its tests",
+    )
 
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not GPU_KERNELS:
         raise pytest.UsageError("--require-gpu: there is no GPU that runs sidelong's kernels; see `sidelong info`")
+    if config.getoption("--require-models"):
+        from sidelong._cli.bench.model_blocks import MODELS
+
+        if missing := [package for package, _ in MODELS.values() if find_spec(package) is None]:
+            raise pytest.UsageError(f"--require-models: these packages are missing: {', '.join(missing)}")
 
 
 def pytest_report_header():
@@ -52,6 +66,11 @@ HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [torch.float32, *HALVES]
 
 
+def planned(kernel, dtypes=(torch.bfloat16,)):
+    """Only tests with the mark `reaches` get these."""
+    return [pytest.param(Backend("cpu", kernel, dtype), id=f"planned-{kernel}-{str(dtype)[6:]}") for dtype in dtypes]
+
+
 def use(request):
     torch.manual_seed(0)
     with sidelong.force_kernel(request.param.kernel):
@@ -76,7 +95,9 @@ def each_device(request):
     yield from use(request)
 
 
-@pytest.fixture(params=backends("cpu", CPU_KERNELS, FLOATS) + backends("cuda", ["sm90", "sm80"], FLOATS))
+@pytest.fixture(
+    params=backends("cpu", CPU_KERNELS, FLOATS) + backends("cuda", ["sm90", "sm80"], FLOATS) + planned("sm90")
+)
 def any_backend(request):
     """The same as `backend`, for the operations that sm90 also runs in float32."""
     yield from use(request)
@@ -86,25 +107,36 @@ def any_backend(request):
     params=backends("cpu", CPU_KERNELS[:1], HALVES)
     + backends("cpu", CPU_KERNELS, FLOATS[:1])
     + backends("cuda", ["sm80"], FLOATS)
+    + planned("sm80")
 )
 def edge_backend(request):
     """Every type and every CPU level. Both GPU families run the same kernels over edges."""
     yield from use(request)
 
 
-@pytest.fixture(params=backends("cuda", ["sm90", "sm80"], HALVES[:1]))
+@pytest.fixture(params=backends("cuda", ["sm90", "sm80"], HALVES[:1]) + planned("sm90"))
 def gpu(request):
     yield from use(request)
 
 
-@pytest.fixture(params=backends("cuda", ["sm90"], HALVES))
+@pytest.fixture(params=backends("cuda", ["sm90"], HALVES) + planned("sm90"))
 def sm90(request):
     yield from use(request)
 
 
-@pytest.fixture(params=backends("cuda", ["sm80"], HALVES))
+@pytest.fixture(params=backends("cuda", ["sm80"], HALVES) + planned("sm80"))
 def sm80(request):
     """In the 16-bit types only."""
+    yield from use(request)
+
+
+@pytest.fixture(params=backends("cuda", ["sm80"], FLOATS) + planned("sm80", FLOATS))
+def any_sm80(request):
+    yield from use(request)
+
+
+@pytest.fixture(params=backends("cuda", ["sm80"], FLOATS[:1]) + planned("sm80", FLOATS[:1]))
+def float_sm80(request):
     yield from use(request)
 
 

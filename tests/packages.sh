@@ -7,8 +7,9 @@ dist=$root/dist
 usage() {
   cat <<EOF
 usage: ./dev packages [STEP...]    by default, every step but gpu
-  wheel       build the sdist, and the wheel from it, into dist/; install the wheel, run the demo, check its types
+  wheel       build the manylinux wheel into dist/; install it, run the demo, check its types
   cpu-torch   run that wheel under a CPU-only PyTorch: CPU_TORCH_PYTHON's, or else one from PyTorch's own index
+  sdist       build the sdist, and a wheel from it, into dist/source/; install the wheel, and run the demo
   git         install the last commit from a git URL, and run the demo
   no-toolkit  build a wheel with nvcc hidden, into dist/no-toolkit/; install it, and run the demo
   cmake       build and install the C++ package, then build and run the example against it
@@ -38,9 +39,8 @@ demo() {
 }
 
 step_wheel() {
-  rm -f "$dist"/sidelong-*
-  uv build --quiet --python python3 --out-dir "$dist" "$root"
-  du -h "$dist"/sidelong-*
+  rm -rf "$root/build/wheel/cmake"
+  "$root/dev" wheel
   pip_install "$(wheel_in "$dist")"
   demo
   uv pip install --quiet mypy
@@ -62,6 +62,12 @@ step_cpu-torch() {
   "$python" -c 'import torch; assert torch.version.cuda is None, "this PyTorch was built with CUDA"'
   uv pip install --quiet --python "$python" --target site --excludes <(echo torch) "$(wheel_in "$dist")"
   sidelong() { PYTHONPATH=site "$python" -m sidelong "$@"; }
+  demo
+}
+
+step_sdist() {
+  uv build --quiet --python python3 --clear --out-dir "$dist/source" "$root"
+  pip_install "$(wheel_in "$dist/source")"
   demo
 }
 
@@ -108,7 +114,7 @@ EOF
   python3 -m pytest --quiet -m gpu "$root/tests"
 }
 
-[ $# -gt 0 ] || set -- wheel cpu-torch git no-toolkit cmake
+[ $# -gt 0 ] || set -- wheel cpu-torch sdist git no-toolkit cmake
 for step; do
   declare -F "step_$step" >/dev/null || { usage >&2 && exit 2; }
 done
