@@ -4,6 +4,8 @@ project(sidelong VERSION 0.1.0 LANGUAGES CXX)
 option(SIDELONG_CUDA "Build the GPU kernels if the CUDA toolkit is found" ON)
 option(SIDELONG_TORCH "Build the PyTorch adapter" OFF)
 option(SIDELONG_TESTS "Build the C++ tests" OFF)
+option(SIDELONG_CHECK_SPILLS "Fail if a GPU kernel spills more than src/spill_budgets.txt allows" OFF)
+option(SIDELONG_BLACKWELL "Also build machine code for compute capabilities 10.0 and 12.0; needs CUDA 12.8" OFF)
 set(SIDELONG_GPU_DIMS "16;32;64;128" CACHE STRING "Head sizes of the GPU kernels, ascending; fewer build faster")
 
 set(CMAKE_CXX_STANDARD 20)

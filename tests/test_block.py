@@ -147,6 +147,7 @@ def use_every_operator(backend):
     LiveEdges(index, index, 9, 9).refresh(index, index)
     sidelong.available_kernels()
     torch.ops.sidelong._build_description()
+    torch.ops.sidelong._last_refusal()
 
 
 def test_opcheck_passes_for_every_operator(each_device):
@@ -155,6 +156,7 @@ def test_opcheck_passes_for_every_operator(each_device):
         use_every_operator(each_device)
     calls = recorder.calls | dict(passes)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("sidelong::")}
+    registered -= {"sidelong::_open_record", "sidelong::_close_record"}  # no tensors, and a record closes only once
     assert {operator.name() for operator in calls} == registered
 
     for operator, arguments in calls.items():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sidelong
+from sidelong import _library
 
 Q = torch.randn(2, 2, 50, 20, generator=torch.Generator().manual_seed(0))
 
@@ -55,3 +56,36 @@ def test_blocks_that_close_in_any_order(order):
             sidelong.softmax(Q)
         blocks[i].__exit__(None, None, None)
     assert sidelong.kernel_for(sidelong.softmax, Q) == sidelong.available_kernels()[0]
+
+
+def test_record_names_the_kernels_of_both_passes(each_device):
+    x = each_device.randn(4, 64).requires_grad_()
+    with sidelong.record_kernels() as both:
+        out = sidelong.softmax(x)
+        with sidelong.record_kernels() as backward:
+            out.backward(torch.ones_like(out))
+    sidelong.softmax(x)
+    assert [name.split("<")[0] for name in both] == ["softmax_forward", "softmax_backward"]
+    assert backward == both[1:]
+
+
+@pytest.mark.parametrize(("capability", "family"), [(80, "sm80"), (90, "sm90"), (100, "sm80")])
+def test_record_for_another_gpu_leaves_the_results_alone(capability, family):
+    q = Q.bfloat16()
+    with sidelong.record_kernels(as_if=capability) as kernels:
+        out = sidelong.pair_attention(q, q, q)
+    assert f"pair_{family}_forward<bfloat16, 32" in " ".join(kernels)
+    assert torch.equal(out, sidelong.pair_attention(q, q, q))
+
+
+@pytest.mark.parametrize("as_if", [75, 9.0, "sm90"])
+def test_record_needs_a_compute_capability(as_if):
+    with pytest.raises(ValueError, match="as_if must be a compute capability"), sidelong.record_kernels(as_if):
+        pass
+
+
+def test_other_failure_after_a_refusal_stays_a_runtime_error():
+    with pytest.raises(ValueError, match="forced kernel"), sidelong.force_kernel("none"):
+        sidelong.softmax(Q)
+    with pytest.raises(RuntimeError, match="missing value"):
+        _library.call(_library.ops._softmax_kernel)

@@ -5,10 +5,15 @@
 
 #include <algorithm>
 #include <memory>
-#include <stdexcept>
+
+#include "record.h"
 
 namespace sidelong::adapter {
 namespace {
+
+thread_local std::string refusal_of_thread;
+
+std::string last_refusal() { return refusal_of_thread; }
 
 DataType type_of(const Tensor& tensor) {
   // By number, as Tensor::scalar_type throws for a type that the stable ABI does not name.
@@ -99,32 +104,33 @@ std::optional<TensorView> output_view_of(const OptionalTensor& tensor) {
   return output_view_of(*tensor);
 }
 
-Context context_for(Device device, const std::string& kernel, bool deterministic, bool allow_tf32) {
-  Context context{.deterministic = deterministic, .kernel = kernel, .allow_tf32 = allow_tf32};
-  if (device.type == DeviceType::kCuda) {
-    context.stream = current_stream(device.index);
+void run(const Tensor& beside, const Options& options, const std::function<Plan(const Context&)>& plan_for) {
+  Context context{.deterministic = options.deterministic, .kernel = options.kernel, .allow_tf32 = options.allow_tf32};
+  if (beside.is_cuda()) {
+    context.stream = current_stream(beside.get_device_index());
   } else {
     context.threads = static_cast<int>(torch::stable::get_num_threads());
     context.parallel_for = parallel_for;
   }
-  return context;
+  const Plan plan = is_recording() ? plan_and_record(context, plan_for) : plan_for(context);
+  const auto bytes = static_cast<std::int64_t>(plan.workspace_bytes());
+  if (bytes == 0) return plan.run();
+  // PyTorch's allocator reuses memory in stream order, so this may be freed right after the launch.
+  const Tensor workspace = torch::stable::new_empty(beside, {bytes}, torch::headeronly::ScalarType::Byte);
+  plan.run({static_cast<std::byte*>(workspace.data_ptr()), plan.workspace_bytes()});
 }
 
-Scratch::Scratch(const Tensor& beside, std::size_t bytes)
-    : bytes_(
-          torch::stable::new_empty(beside, {static_cast<std::int64_t>(bytes)}, torch::headeronly::ScalarType::Byte)) {}
-
-Workspace Scratch::workspace() const {
-  return {static_cast<std::byte*>(bytes_.data_ptr()), static_cast<std::size_t>(bytes_.numel())};
-}
+void remember_refusal(const std::invalid_argument& refusal) { refusal_of_thread = refusal.what(); }
 
 STABLE_TORCH_LIBRARY(sidelong, m) {
   m.def("_available_kernels(int device) -> str");
   m.def("_build_description() -> str");
+  m.def("_last_refusal() -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sidelong, CompositeExplicitAutograd, m) {
   m.impl("_available_kernels", TORCH_BOX(&kernels_of_device));
+  m.impl("_last_refusal", TORCH_BOX(&last_refusal));
   m.impl("_build_description", TORCH_BOX(&build_description));
 }
 

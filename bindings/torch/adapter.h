@@ -6,6 +6,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <stdexcept>
 #include <string>
 
 #include "sidelong/core.h"
@@ -23,17 +24,28 @@ std::optional<TensorView> view_of(const OptionalTensor& tensor);
 TensorView output_view_of(const Tensor& tensor);
 std::optional<TensorView> output_view_of(const OptionalTensor& tensor);
 
-// The current stream of the device, or PyTorch's threads. The result refers to `kernel`.
-Context context_for(Device device, const std::string& kernel, bool deterministic = false, bool allow_tf32 = false);
-
-// Memory from PyTorch's allocator, which reuses it in stream order and so may be freed right after a launch.
-class Scratch {
- public:
-  Scratch(const Tensor& beside, std::size_t bytes);
-  Workspace workspace() const;
-
- private:
-  Tensor bytes_;
+// The caller's wishes, which are the same for every device.
+struct Options {
+  std::string_view kernel{};
+  bool deterministic = false;
+  bool allow_tf32 = false;
 };
+
+// Plans a pass and runs it on the device of `beside`, in its current stream or on PyTorch's threads.
+void run(const Tensor& beside, const Options& options, const std::function<Plan(const Context&)>& plan_for);
+
+// PyTorch's versions differ in which Python exception a std::invalid_argument becomes. So the message of a thread's
+// last one is kept, and Python asks for it to tell a bad argument from any other failure.
+void remember_refusal(const std::invalid_argument& refusal);
+
+template <auto Boxed>
+void remembering_refusals(StableIValue* stack, std::uint64_t arguments, std::uint64_t results) try {
+  Boxed(stack, arguments, results);
+} catch (const std::invalid_argument& refusal) {
+  remember_refusal(refusal);
+  throw;
+}
+
+#define SIDELONG_BOX(function) remembering_refusals<TORCH_BOX(&(function))>
 
 }  // namespace sidelong::adapter

@@ -28,20 +28,14 @@ EdgeInputs inputs_of(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value
 Tensor sort(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources) {
   const EdgeIndices indices{view_of(target), view_of(source), num_targets, num_sources};
   Tensor order = torch::stable::new_empty(target, {edge_order_size(indices)}, torch::headeronly::ScalarType::Int);
-  const std::string any_kernel;
-  const Context context = context_for(indices.target.device, any_kernel);
-  const Scratch scratch(target, sort_edges_workspace(indices, context));
-  sort_edges(indices, output_view_of(order), context, scratch.workspace());
+  run(target, {}, [&](const Context& context) { return plan_sort_edges(indices, output_view_of(order), context); });
   return order;
 }
 
 void refresh(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources,
              const Tensor& order) {
   const EdgeIndices indices{view_of(target), view_of(source), num_targets, num_sources};
-  const std::string any_kernel;
-  const Context context = context_for(indices.target.device, any_kernel);
-  const Scratch scratch(target, sort_edges_workspace(indices, context));
-  refresh_edges(indices, view_of(order), context, scratch.workspace());
+  run(target, {}, [&](const Context& context) { return plan_refresh_edges(indices, view_of(order), context); });
 }
 
 Numbers unread_summary(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources) {
@@ -64,9 +58,7 @@ void forward(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe 
   const Edges edges{view_of(order), summary_of(summary)};
   const EdgeInputs inputs = inputs_of(q, k, v, edge_key, edge_value, scores, weight, keep, operation, scale);
   const EdgeOutputs outputs{output_view_of(out), view_of(statistics)};
-  const Context context = context_for(outputs.out.device, kernel);
-  const Scratch scratch(out, edge_forward_workspace(edges, inputs, outputs, context));
-  edge_forward(edges, inputs, outputs, context, scratch.workspace());
+  run(out, {kernel}, [&](const Context& context) { return plan_edge_forward(edges, inputs, outputs, context); });
 }
 
 void backward(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe scores, Maybe weight, Maybe keep,
@@ -81,9 +73,8 @@ void backward(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe
       view_of(grad_out),
       {output_view_of(grad_q), output_view_of(grad_k), output_view_of(grad_v), output_view_of(grad_edge_key),
        output_view_of(grad_edge_value), output_view_of(grad_scores), view_of(grad_weight)}};
-  const Context context = context_for(outputs.out.device, kernel);
-  const Scratch scratch(out, edge_backward_workspace(edges, inputs, outputs, gradients, context));
-  edge_backward(edges, inputs, outputs, gradients, context, scratch.workspace());
+  run(out, {kernel},
+      [&](const Context& context) { return plan_edge_backward(edges, inputs, outputs, gradients, context); });
 }
 
 }  // namespace
@@ -107,13 +98,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sidelong, CompositeExplicitAutograd, m) {
-  m.impl("_edges_sort", TORCH_BOX(&sort));
-  m.impl("_edges_refresh", TORCH_BOX(&refresh));
-  m.impl("_edges_unread_summary", TORCH_BOX(&unread_summary));
-  m.impl("_edges_check", TORCH_BOX(&check));
-  m.impl("_edges_kernel", TORCH_BOX(&kernel_name));
-  m.impl("_edges_into", TORCH_BOX(&forward));
-  m.impl("_edges_backward_into", TORCH_BOX(&backward));
+  m.impl("_edges_sort", SIDELONG_BOX(sort));
+  m.impl("_edges_refresh", SIDELONG_BOX(refresh));
+  m.impl("_edges_unread_summary", SIDELONG_BOX(unread_summary));
+  m.impl("_edges_check", SIDELONG_BOX(check));
+  m.impl("_edges_kernel", SIDELONG_BOX(kernel_name));
+  m.impl("_edges_into", SIDELONG_BOX(forward));
+  m.impl("_edges_backward_into", SIDELONG_BOX(backward));
 }
 
 }  // namespace sidelong::adapter

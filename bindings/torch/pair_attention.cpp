@@ -25,9 +25,8 @@ void forward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTe
              const OptionalTensor& stats, const OptionalTensor& lse) {
   const auto inputs = inputs_of(q, k, v, pair_bias, key_mask, gate, scale, empty_is_mean);
   const PairAttentionOutputs outputs{output_view_of(out), view_of(stats), view_of(lse)};
-  const Context context = context_for(inputs.q.device, kernel, false, allow_tf32);
-  const Scratch scratch(q, pair_attention_workspace(inputs, outputs, context));
-  pair_attention(inputs, outputs, context, scratch.workspace());
+  run(q, {.kernel = kernel, .allow_tf32 = allow_tf32},
+      [&](const Context& context) { return plan_pair_attention(inputs, outputs, context); });
 }
 
 void backward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& pair_bias,
@@ -41,9 +40,8 @@ void backward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalT
   const PairAttentionGradients gradients{view_of(grad_out),      view_of(grad_lse),        output_view_of(grad_q),
                                          output_view_of(grad_k), output_view_of(grad_v),   view_of(grad_pair_bias),
                                          view_of(grad_key_mask), output_view_of(grad_gate)};
-  const Context context = context_for(inputs.q.device, kernel, deterministic, allow_tf32);
-  const Scratch scratch(q, pair_attention_backward_workspace(inputs, outputs, gradients, context));
-  pair_attention_backward(inputs, outputs, gradients, context, scratch.workspace());
+  run(q, {kernel, deterministic, allow_tf32},
+      [&](const Context& context) { return plan_pair_attention_backward(inputs, outputs, gradients, context); });
 }
 
 }  // namespace
@@ -64,9 +62,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sidelong, CompositeExplicitAutograd, m) {
-  m.impl("_pair_attention_kernel", TORCH_BOX(&kernel_name));
-  m.impl("_pair_attention_into", TORCH_BOX(&forward));
-  m.impl("_pair_attention_backward_into", TORCH_BOX(&backward));
+  m.impl("_pair_attention_kernel", SIDELONG_BOX(kernel_name));
+  m.impl("_pair_attention_into", SIDELONG_BOX(forward));
+  m.impl("_pair_attention_backward_into", SIDELONG_BOX(backward));
 }
 
 }  // namespace sidelong::adapter

@@ -23,23 +23,25 @@ std::string kernel_name(const Tensors& terms, const Scales& scales, const std::s
 
 void add(const Tensors& terms, const Scales& scales, const std::string& kernel, const Tensor& total) {
   const TensorView view = output_view_of(total);
-  residual_add(terms_of(terms, scales), view, context_for(view.device, kernel));
+  run(total, {kernel},
+      [&](const Context& context) { return plan_residual_add(terms_of(terms, scales), view, context); });
 }
 
 void add_backward(const Tensor& grad_total, const Tensors& grads, const Scales& scales, const std::string& kernel) {
   const TensorView view = view_of(grad_total);
   const auto gradients = terms_of(grads, scales, output_view_of);
-  const Context context = context_for(view.device, kernel);
-  const Scratch scratch(grad_total, residual_add_backward_workspace(view, gradients, context));
-  residual_add_backward(view, gradients, context, scratch.workspace());
+  run(grad_total, {kernel},
+      [&](const Context& context) { return plan_residual_add_backward(view, gradients, context); });
 }
 
 void norm(const Tensors& terms, const Scales& scales, const std::string& kernel, const Tensor& weight,
           const OptionalTensor& bias, double eps, bool rms, const Tensor& normed, const Tensor& total,
           const OptionalTensor& stats) {
   const ResidualNormOutputs outputs{output_view_of(total), view_of(stats)};
-  residual_norm(terms_of(terms, scales), {view_of(weight), view_of(bias), eps, rms}, output_view_of(normed), outputs,
-                context_for(outputs.total.device, kernel));
+  const Norm settings{view_of(weight), view_of(bias), eps, rms};
+  run(total, {kernel}, [&](const Context& context) {
+    return plan_residual_norm(terms_of(terms, scales), settings, output_view_of(normed), outputs, context);
+  });
 }
 
 void norm_backward(const Tensor& weight, bool rms, const Tensor& total, const Tensor& stats, const Tensor& grad_normed,
@@ -50,9 +52,8 @@ void norm_backward(const Tensor& weight, bool rms, const Tensor& total, const Te
   const auto terms = terms_of(grads, scales, output_view_of);
   const ResidualNormGradients gradients{view_of(grad_normed), view_of(grad_total), terms, view_of(grad_weight),
                                         view_of(grad_bias)};
-  const Context context = context_for(outputs.total.device, kernel);
-  const Scratch scratch(total, residual_norm_backward_workspace(settings, outputs, gradients, context));
-  residual_norm_backward(settings, outputs, gradients, context, scratch.workspace());
+  run(total, {kernel},
+      [&](const Context& context) { return plan_residual_norm_backward(settings, outputs, gradients, context); });
 }
 
 }  // namespace
@@ -72,11 +73,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sidelong, CompositeExplicitAutograd, m) {
-  m.impl("_residual_kernel", TORCH_BOX(&kernel_name));
-  m.impl("_residual_add_into", TORCH_BOX(&add));
-  m.impl("_residual_add_backward_into", TORCH_BOX(&add_backward));
-  m.impl("_residual_norm_into", TORCH_BOX(&norm));
-  m.impl("_residual_norm_backward_into", TORCH_BOX(&norm_backward));
+  m.impl("_residual_kernel", SIDELONG_BOX(kernel_name));
+  m.impl("_residual_add_into", SIDELONG_BOX(add));
+  m.impl("_residual_add_backward_into", SIDELONG_BOX(add_backward));
+  m.impl("_residual_norm_into", SIDELONG_BOX(norm));
+  m.impl("_residual_norm_backward_into", SIDELONG_BOX(norm_backward));
 }
 
 }  // namespace sidelong::adapter

@@ -23,8 +23,9 @@ void forward(const Tensor& x, const OptionalTensor& mask, const OptionalTensor& 
              std::optional<double> softcap, bool causal, Side left, Side right, bool top_left,
              const std::string& kernel, const Tensor& out, const OptionalTensor& sink_weights) {
   const SoftmaxInputs inputs{view_of(x), view_of(mask), true_hides, view_of(sinks)};
-  softmax(inputs, options_of(scale, softcap, causal, left, right, top_left),
-          {output_view_of(out), view_of(sink_weights)}, context_for(inputs.x.device, kernel));
+  const SoftmaxOptions options = options_of(scale, softcap, causal, left, right, top_left);
+  const SoftmaxOutputs outputs{output_view_of(out), view_of(sink_weights)};
+  run(x, {kernel}, [&](const Context& context) { return plan_softmax(inputs, options, outputs, context); });
 }
 
 void backward(const OptionalTensor& x, const Tensor& out, const OptionalTensor& sink_weights, const Tensor& grad_out,
@@ -32,9 +33,11 @@ void backward(const OptionalTensor& x, const Tensor& out, const OptionalTensor& 
               const std::string& kernel, const OptionalTensor& grad_x, const OptionalTensor& grad_mask,
               const OptionalTensor& grad_sinks) {
   const SoftmaxOutputs outputs{view_of(out), view_of(sink_weights)};
-  softmax_backward(view_of(x), options_of(scale, softcap, causal, left, right, top_left), outputs,
-                   {view_of(grad_out), output_view_of(grad_x), output_view_of(grad_mask), view_of(grad_sinks)},
-                   context_for(outputs.out.device, kernel));
+  const SoftmaxOptions options = options_of(scale, softcap, causal, left, right, top_left);
+  const SoftmaxGradients gradients{view_of(grad_out), output_view_of(grad_x), output_view_of(grad_mask),
+                                   view_of(grad_sinks)};
+  run(out, {kernel},
+      [&](const Context& context) { return plan_softmax_backward(view_of(x), options, outputs, gradients, context); });
 }
 
 }  // namespace
@@ -50,9 +53,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sidelong, CompositeExplicitAutograd, m) {
-  m.impl("_softmax_kernel", TORCH_BOX(&kernel_name));
-  m.impl("_softmax_into", TORCH_BOX(&forward));
-  m.impl("_softmax_backward_into", TORCH_BOX(&backward));
+  m.impl("_softmax_kernel", SIDELONG_BOX(kernel_name));
+  m.impl("_softmax_into", SIDELONG_BOX(forward));
+  m.impl("_softmax_backward_into", SIDELONG_BOX(backward));
 }
 
 }  // namespace sidelong::adapter

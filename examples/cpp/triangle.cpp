@@ -48,11 +48,12 @@ int main() {
                                              .pair_bias = view(bias, 1, kLength)};
   const sidelong::PairAttentionOutputs outputs{.out = view(out, kLength, kDim)};
   const sidelong::Context context{.threads = 2, .parallel_for = run_on_threads};
-  std::vector<std::byte> workspace(sidelong::pair_attention_workspace(inputs, outputs, context));
-  sidelong::pair_attention(inputs, outputs, context, workspace);
+  const sidelong::Plan plan = sidelong::plan_pair_attention(inputs, outputs, context);
+  std::vector<std::byte> workspace(plan.workspace_bytes());
+  plan.run(workspace);
 
   const bool right = std::ranges::equal(out, v, [](float a, float b) { return std::abs(a - b) < 1e-5F; });
-  std::cout << sidelong::build_description() << "\nThe " << sidelong::pair_attention_kernel(inputs, context)
-            << " kernel's output " << (right ? "is" : "is not") << " v.\n";
+  std::cout << sidelong::build_description() << "\nThe " << plan.family() << " kernel's output "
+            << (right ? "is" : "is not") << " v.\n";
   return right ? 0 : 1;
 }

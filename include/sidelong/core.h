@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -60,10 +61,32 @@ struct Context {
   bool deterministic = false;  // gradients are bitwise equal from run to run
   std::string_view kernel{};   // a name from available_kernels(); when empty, the fastest that fits
   bool allow_tf32 = false;     // GPU: matrix products may round float32 operands to 11 bits
+  // If not 0, plan for a GPU of this compute capability (90 for 9.0), wherever the tensors are. The plan cannot run.
+  int described_gpu = 0;
 };
 
 // Scratch memory on the tensors' device, with any contents and alignment. Each operation reports its size.
 using Workspace = std::span<std::byte>;
+
+// One pass of an operation, checked and planned on the host: its kernels, their schedules and the workspace's layout.
+// It holds the tensors' addresses and a copy of the context, and may be run any number of times.
+//
+// Each pass has a function `plan_X`. `X_workspace` and `X` take the same arguments, and each plans anew.
+class Plan {
+ public:
+  struct Pass;  // private to the library
+  explicit Plan(std::shared_ptr<const Pass> pass) : pass_(std::move(pass)) {}
+
+  // A name from available_kernels().
+  std::string_view family() const;
+  // Every kernel that run() starts, in order, as "name<variant>". The names may change between releases.
+  std::vector<std::string> kernels() const;
+  std::size_t workspace_bytes() const;
+  void run(Workspace workspace = {}) const;
+
+ private:
+  std::shared_ptr<const Pass> pass_;
+};
 
 // The kernel families that this build can run on a device, the fastest first.
 std::vector<std::string_view> available_kernels(Device device);

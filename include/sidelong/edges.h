@@ -27,12 +27,13 @@ struct Edges {
 
 // `order` is int32, contiguous and 16-byte aligned, with this many elements.
 std::int64_t edge_order_size(const EdgeIndices& indices);
+Plan plan_sort_edges(const EdgeIndices& indices, const TensorView& order, const Context& context);
 std::size_t sort_edges_workspace(const EdgeIndices& indices, const Context& context);
 void sort_edges(const EdgeIndices& indices, const TensorView& order, const Context& context, Workspace workspace);
 
 // For indices that may have changed since sort_edges wrote `order` for the same shape and counts. A GPU compares them
-// with those in `order`, and sorts again only if they differ. It takes the workspace of sort_edges.
-void refresh_edges(const EdgeIndices& indices, const TensorView& order, const Context& context, Workspace workspace);
+// with those in `order`, and sorts again only if they differ.
+Plan plan_refresh_edges(const EdgeIndices& indices, const TensorView& order, const Context& context);
 
 // A summary that serves any order of this shape and these counts, for a caller that cannot wait for the device.
 // Operations then take more workspace and launches, and an index out of range makes the forward pass's output all NaN.
@@ -82,6 +83,8 @@ struct EdgeGradients {
 // The kernel family that both passes take for these inputs.
 std::string_view edge_kernel(const Edges& edges, const EdgeInputs& inputs, const Context& context);
 
+Plan plan_edge_forward(const Edges& edges, const EdgeInputs& inputs, const EdgeOutputs& outputs,
+                       const Context& context);
 std::size_t edge_forward_workspace(const Edges& edges, const EdgeInputs& inputs, const EdgeOutputs& outputs,
                                    const Context& context);
 void edge_forward(const Edges& edges, const EdgeInputs& inputs, const EdgeOutputs& outputs, const Context& context,
@@ -89,6 +92,8 @@ void edge_forward(const Edges& edges, const EdgeInputs& inputs, const EdgeOutput
 
 // `outputs` holds what the forward pass wrote. kDot and kSum do not read it, nor kSoftmax its scores: for those, any
 // tensor of the same shape and type will do.
+Plan plan_edge_backward(const Edges& edges, const EdgeInputs& inputs, const EdgeOutputs& outputs,
+                        const EdgeGradients& gradients, const Context& context);
 std::size_t edge_backward_workspace(const Edges& edges, const EdgeInputs& inputs, const EdgeOutputs& outputs,
                                     const EdgeGradients& gradients, const Context& context);
 void edge_backward(const Edges& edges, const EdgeInputs& inputs, const EdgeOutputs& outputs,

@@ -48,12 +48,16 @@ struct PairAttentionGradients {
 // The kernel family that both passes take for these inputs.
 std::string_view pair_attention_kernel(const PairAttentionInputs& inputs, const Context& context);
 
+Plan plan_pair_attention(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs,
+                         const Context& context);
 std::size_t pair_attention_workspace(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs,
                                      const Context& context);
 void pair_attention(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs, const Context& context,
                     Workspace workspace);
 
 // `outputs` holds the `out` and `stats` that the forward pass wrote.
+Plan plan_pair_attention_backward(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs,
+                                  const PairAttentionGradients& gradients, const Context& context);
 std::size_t pair_attention_backward_workspace(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs,
                                               const PairAttentionGradients& gradients, const Context& context);
 void pair_attention_backward(const PairAttentionInputs& inputs, const PairAttentionOutputs& outputs,

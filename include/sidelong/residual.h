@@ -20,9 +20,11 @@ using ResidualTerms = std::span<const ResidualTerm>;  // one to five
 std::string_view residual_kernel(ResidualTerms terms, const Context& context);
 
 // `total` may be one of the terms.
+Plan plan_residual_add(ResidualTerms terms, const TensorView& total, const Context& context);
 void residual_add(ResidualTerms terms, const TensorView& total, const Context& context);
 
 // Writes scale * grad_total to each of `gradients`, summed over the rows for one that is a bias.
+Plan plan_residual_add_backward(const TensorView& grad_total, ResidualTerms gradients, const Context& context);
 std::size_t residual_add_backward_workspace(const TensorView& grad_total, ResidualTerms gradients,
                                             const Context& context);
 void residual_add_backward(const TensorView& grad_total, ResidualTerms gradients, const Context& context,
@@ -41,6 +43,8 @@ struct ResidualNormOutputs {
 };
 
 // `normed` is the norm of the total as it was rounded.
+Plan plan_residual_norm(ResidualTerms terms, const Norm& norm, const TensorView& normed,
+                        const ResidualNormOutputs& outputs, const Context& context);
 void residual_norm(ResidualTerms terms, const Norm& norm, const TensorView& normed, const ResidualNormOutputs& outputs,
                    const Context& context);
 
@@ -54,6 +58,8 @@ struct ResidualNormGradients {
 };
 
 // `outputs` holds what the forward pass wrote.
+Plan plan_residual_norm_backward(const Norm& norm, const ResidualNormOutputs& outputs,
+                                 const ResidualNormGradients& gradients, const Context& context);
 std::size_t residual_norm_backward_workspace(const Norm& norm, const ResidualNormOutputs& outputs,
                                              const ResidualNormGradients& gradients, const Context& context);
 void residual_norm_backward(const Norm& norm, const ResidualNormOutputs& outputs,

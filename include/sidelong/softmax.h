@@ -47,10 +47,14 @@ struct SoftmaxGradients {
 // The kernel family that both passes take for these inputs.
 std::string_view softmax_kernel(const SoftmaxInputs& inputs, const SoftmaxOptions& options, const Context& context);
 
+Plan plan_softmax(const SoftmaxInputs& inputs, const SoftmaxOptions& options, const SoftmaxOutputs& outputs,
+                  const Context& context);
 void softmax(const SoftmaxInputs& inputs, const SoftmaxOptions& options, const SoftmaxOutputs& outputs,
              const Context& context);
 
 // `outputs` holds what the forward pass wrote. `x` is needed only under a soft cap.
+Plan plan_softmax_backward(const std::optional<TensorView>& x, const SoftmaxOptions& options,
+                           const SoftmaxOutputs& outputs, const SoftmaxGradients& gradients, const Context& context);
 void softmax_backward(const std::optional<TensorView>& x, const SoftmaxOptions& options, const SoftmaxOutputs& outputs,
                       const SoftmaxGradients& gradients, const Context& context);
 

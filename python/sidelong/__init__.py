@@ -3,7 +3,7 @@
 from sidelong import _flops, _vmap, reference  # noqa: F401 - the first two register their rules with PyTorch
 from sidelong._edge_order import Edges
 from sidelong._edges import edge_attention, edge_dot, edge_softmax, edge_softmax_sum, edge_sum
-from sidelong._kernels import available_kernels, force_kernel, kernel_for
+from sidelong._kernels import available_kernels, force_kernel, kernel_for, record_kernels
 from sidelong._pair_attention import pair_attention
 from sidelong._residual import residual_add, residual_norm
 from sidelong._softmax import softmax
@@ -19,6 +19,7 @@ __all__ = [
     "force_kernel",
     "kernel_for",
     "pair_attention",
+    "record_kernels",
     "reference",
     "residual_add",
     "residual_norm",

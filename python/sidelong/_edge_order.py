@@ -158,7 +158,9 @@ def _assemble(kind: type[Edges], order: Tensor, summary: Summary, shape: tuple[i
 
 
 # A data loader's worker hands over the sorted order itself, in shared memory.
-ForkingPickler.register(Edges, lambda edges: (_assemble, (Edges, edges._order, edges._summary, edges._shape, edges._counts)))
+ForkingPickler.register(
+    Edges, lambda edges: (_assemble, (Edges, edges._order, edges._summary, edges._shape, edges._counts))
+)
 
 
 def split_edge_index(edge_index: Tensor) -> tuple[Tensor, Tensor]:

@@ -42,16 +42,28 @@ def available_kernels(device: torch.device | str = "cpu") -> list[str]:
 
 def kernel_for(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """The kernel family that `operation(*args, **kwargs)` takes, forward and backward. Nothing is computed."""
-    return _ask_library("kernel_for", "kernel", operation, args, kwargs)
-
-
-def _ask_library(
-    asker: str, question: str, operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> str:
     if operation not in describers:
-        raise ValueError(f"{asker}: operation must be one such as sidelong.pair_attention, got {operation!r}")
+        raise ValueError(f"kernel_for: operation must be one such as sidelong.pair_attention, got {operation!r}")
     described = describers[operation](*args, **kwargs)
-    return str(call(getattr(ops, f"_{described.operation}_{question}"), *described.arguments))
+    return str(call(getattr(ops, f"_{described.operation}_kernel"), *described.arguments))
+
+
+@contextmanager
+def record_kernels(as_if: int | None = None) -> Iterator[list[str]]:
+    """Gives a list that, once the block ends, names every kernel that calls in any thread started during it.
+
+    Args:
+        as_if: A compute capability, such as 90 for 9.0. The list then names what such a GPU would start, while the
+            calls run on their own device. A forced family applies to that GPU alone.
+    """
+    if as_if is not None and (type(as_if) is not int or not 80 <= as_if < 1000):
+        raise ValueError(f"record_kernels: as_if must be a compute capability from 80 on, such as 90, got {as_if!r}")
+    kernels: list[str] = []
+    record = ops._open_record(as_if or 0)
+    try:
+        yield kernels
+    finally:
+        kernels += ops._close_record(record).splitlines()
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Loads the compiled library, whose operators are private to this package."""
 
-import re
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -14,14 +13,13 @@ torch.ops.load_library(_spec.origin)
 
 ops = torch.ops.sidelong
 
-_BAD_ARGUMENT = re.compile(r"\w+: .+ must .+, got ")
-
 
 def call(operator: Callable[..., Any], *arguments: Any) -> Any:
     """Calls an operator. A bad argument is a ValueError, which some PyTorch versions turn into a RuntimeError."""
     try:
         return operator(*arguments)
     except RuntimeError as error:
-        if _BAD_ARGUMENT.match(str(error)):
-            raise ValueError(str(error)) from None
+        refusal = ops._last_refusal()  # of this thread
+        if refusal and refusal in str(error):
+            raise ValueError(refusal) from None
         raise

@@ -68,8 +68,8 @@ _backward_into = unwrapped(ops._pair_attention_backward_into)
 
 
 def allows_tf32(q: Tensor) -> bool:
-    """Each of PyTorch's ways to allow it shows in this setting."""
-    return q.is_cuda and q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    """Each of PyTorch's ways to allow it shows in this setting. A CPU ignores it."""
+    return q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _allocate(tensors: Inputs, options: Options, form: Form, *, for_backward: bool = True) -> Outputs:

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "common/strided.h"
+#include "core/strided.h"
 
 namespace sidelong::cpu {
 
@@ -60,7 +60,7 @@ template <class Tensor, class Visit>
   }
 }
 
-inline void fill(const Strided& tensor, float value) {
+inline void fill(const Strided<5>& tensor, float value) {
   with_elements(tensor, 0, [&](auto* data) {
     for (std::int64_t i = 0; i < tensor.count(); ++i) narrow(value, data[tensor.offset_of_element(i)]);
   });

@@ -78,7 +78,7 @@ template <int Width, int Rows = kBlockRows<Width>, class Finish, class Needs = s
 
 // Part of a tensor's last two axes, from `offset`.
 struct Window {
-  const Strided& tensor;
+  const Strided<5>& tensor;
   std::int64_t offset;
   std::int64_t rows;
   std::int64_t columns;

@@ -12,15 +12,8 @@ namespace sidelong::cpu {
 // child, whose OpenMP threads are gone, it would never end. PyTorch draws the line at the same size.
 inline constexpr std::int64_t kSmallestTask = 1 << 15;
 
-// For a call that touches this many elements.
-inline Context context_for_work(Context context, double elements) {
-  if (elements < kSmallestTask) context.threads = 1;
-  return context;
-}
-
 // How many workers share `tasks` tasks.
-inline int count_workers(const Context& context, std::int64_t tasks) {
-  const int threads = context.parallel_for ? context.threads : 1;
+inline int count_workers(int threads, std::int64_t tasks) {
   return static_cast<int>(std::max<std::int64_t>(1, std::min<std::int64_t>(threads, tasks)));
 }
 
@@ -32,7 +25,7 @@ void for_each_task(const Context& context, std::int64_t tasks, const Run& run) {
   const auto work = [&](int worker) {
     for (std::int64_t task = next++; task < tasks; task = next++) run(task, worker);
   };
-  if (const int workers = count_workers(context, tasks); workers > 1) {
+  if (const int workers = count_workers(context.threads, tasks); workers > 1) {
     context.parallel_for(workers, std::cref(work));
   } else {
     work(0);

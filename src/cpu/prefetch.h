@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "common/strided.h"
+#include "core/strided.h"
 
 namespace sidelong::cpu::SIDELONG_LEVEL {
 
@@ -13,7 +13,7 @@ class Prefetcher {
   void clear() { count_ = current_ = byte_ = 0; }
 
   // Queues a tensor's last two axes, from `offset`, if its rows are dense.
-  void add(const Strided& tensor, std::int64_t offset) {
+  void add(const Strided<5>& tensor, std::int64_t offset) {
     if (!tensor || tensor.stride[4] != 1 || count_ == kCapacity) return;
     const int size = size_of(tensor.type);
     queue_[count_++] = {static_cast<const char*>(tensor.data) + offset * size, tensor.stride[3] * size, tensor.shape[3],

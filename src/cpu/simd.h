@@ -8,20 +8,13 @@
 #include <cstdint>
 #include <cstring>
 
-#include "common/arithmetic.h"
+#include "core/arithmetic.h"
+#include "cpu/level.h"
 
 namespace sidelong::cpu::SIDELONG_LEVEL {
 
-#if defined(__AVX512F__)
-inline constexpr int kLanes = 16;
-inline constexpr int kVectorRegisters = 32;
-#elif defined(__AVX2__)
-inline constexpr int kLanes = 8;
-inline constexpr int kVectorRegisters = 16;
-#else
-inline constexpr int kLanes = 4;
-inline constexpr int kVectorRegisters = 16;
-#endif
+inline constexpr int kLanes = lanes_of(Family::SIDELONG_FAMILY);
+inline constexpr int kVectorRegisters = kLanes == 16 ? 32 : 16;
 
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
 using Bits = std::uint32_t __attribute__((vector_size(kLanes * sizeof(float))));

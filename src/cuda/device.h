@@ -1,9 +1,9 @@
 // What plain C++ may ask of the GPU side. Guard each call with `if constexpr (cuda::kBuilt)`.
 #pragma once
 
-#include "common/build.h"
-#include "common/hardware.h"
-#include "common/strided.h"
+#include "core/build.h"
+#include "core/hardware.h"
+#include "core/strided.h"
 
 namespace sidelong::cuda {
 
@@ -14,7 +14,20 @@ struct Queue {
   int device = 0;
   void* stream = nullptr;
   int multiprocessors = 0;
-  bool has_dependent_launch = false;
+};
+
+// Makes a context of a device current for a scope. The caller's stays if it is one, such as a green context. Every
+// launch needs one.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  void* previous_ = nullptr;  // a CUcontext
+  bool switched_ = false;
 };
 
 Hardware hardware_of(int device);
@@ -23,6 +36,6 @@ Hardware hardware_of(int device);
 // few multiprocessors for the device's own limit. Only for a GPU with clusters; it takes some microseconds.
 int largest_cluster(const Queue& queue);
 
-void fill(const Strided& tensor, float value, const Queue& queue);
+void fill(const Strided<5>& tensor, float value, const Queue& queue);
 
 }  // namespace sidelong::cuda

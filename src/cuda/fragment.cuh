@@ -8,8 +8,6 @@
 
 namespace sidelong::cuda {
 
-inline constexpr int kTileTokens = 64;
-inline constexpr int kGroupThreads = 128;
 inline constexpr int kQuad = 4;
 inline constexpr int kThreadScores = kTileTokens * kTileTokens / kGroupThreads;
 
@@ -51,7 +49,7 @@ SIDELONG_DEVICE uint4 transpose_in_quad(uint4 words) {
 template <class T, int Dim>
 class GlobalTile {
  public:
-  SIDELONG_DEVICE GlobalTile(const Strided& tensor, int batch, int row, int head, int first_token) {
+  SIDELONG_DEVICE GlobalTile(const Strided<5>& tensor, int batch, int row, int head, int first_token) {
     const int token = first_token + token_of(group_thread(), group_thread() % 2);
     const int channel = group_thread() % kQuad / 2 * 8;
     data_ = tensor.at<T>(batch, row, head, token) + channel;

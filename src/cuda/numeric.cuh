@@ -1,46 +1,13 @@
-// Conversions, fast exponentials and warp reductions.
+// Elements of a type that is known only at run time, exponentials and warp reductions.
 #pragma once
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 #include <cstdint>
 #include <type_traits>
 
-#include "common/strided.h"
-
-#define SIDELONG_DEVICE __device__ __forceinline__
+#include "core/strided.h"
+#include "cuda/arch/math.cuh"
 
 namespace sidelong::cuda {
-
-using Half = __half;
-using BFloat16 = __nv_bfloat16;
-
-inline constexpr int kWarpSize = 32;
-inline constexpr unsigned kFullWarp = 0xffffffffU;
-
-SIDELONG_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
-
-// Two floats, rounded to T, in one register.
-template <class T>
-SIDELONG_DEVICE std::uint32_t pack(float low, float high) {
-  std::uint32_t both;
-  if constexpr (std::is_same_v<T, Half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  }
-  return both;
-}
-
-template <class T>
-SIDELONG_DEVICE float2 unpack(std::uint32_t both) {
-  if constexpr (std::is_same_v<T, Half>) {
-    return __half22float2(reinterpret_cast<const __half2&>(both));
-  } else {
-    return {__uint_as_float(both << 16), __uint_as_float(both & 0xffff0000U)};
-  }
-}
 
 // An element of a float tensor whose type is known only at run time.
 template <class Tensor>
@@ -59,22 +26,6 @@ SIDELONG_DEVICE void store(const Tensor& tensor, std::int64_t offset, float valu
   } else {
     static_cast<BFloat16*>(tensor.data)[offset] = __float2bfloat16(value);
   }
-}
-
-// Nothing waits for it.
-SIDELONG_DEVICE void add_to_global(float* at, float x) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(at), "f"(x) : "memory");
-}
-
-// One instruction; results below 2^-126 are zero.
-SIDELONG_DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-SIDELONG_DEVICE float fast_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 SIDELONG_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }

@@ -12,7 +12,8 @@ class Launch {
     if (grid.clustered) {
       add(cudaLaunchAttributeClusterDimension).clusterDim = {1, static_cast<unsigned>(grid.blocks_y), 1};
     }
-    if (grid.early) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    if (grid.dependent)
+      add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
     config_.gridDim = dim3(static_cast<unsigned>(grid.blocks), grid.blocks_y);
     config_.blockDim = dim3(grid.threads, grid.threads_y);
     config_.dynamicSmemBytes = grid.shared_bytes;
@@ -82,7 +83,9 @@ DeviceGuard::DeviceGuard(int device) {
   static const auto get_context = reinterpret_cast<decltype(&cuCtxGetCurrent)>(find_driver_function("cuCtxGetCurrent"));
   int current = 0;
   check(cudaGetDevice(&current));
-  get_context(&previous_);
+  CUcontext previous = nullptr;
+  get_context(&previous);
+  previous_ = previous;
   // A new thread has no context, and the driver's own calls need one.
   switched_ = previous_ == nullptr || current != device;
   if (switched_) check(cudaSetDevice(device));
@@ -90,17 +93,17 @@ DeviceGuard::DeviceGuard(int device) {
 
 DeviceGuard::~DeviceGuard() {
   static const auto set_context = reinterpret_cast<decltype(&cuCtxSetCurrent)>(find_driver_function("cuCtxSetCurrent"));
-  if (switched_ && previous_ != nullptr) set_context(previous_);
+  if (switched_ && previous_ != nullptr) set_context(static_cast<CUcontext>(previous_));
 }
 
 int largest_cluster(const Queue& queue) {
   const DeviceGuard guard(queue.device);
   const auto* kernel = reinterpret_cast<const void*>(empty_kernel);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-  const Grid grid{.blocks = 1, .threads = 512, .blocks_y = kMaxHopperClusterBlocks};
+  const Grid grid{.blocks = 1, .threads = 512, .blocks_y = kLargestCluster};
   int blocks = 0;
   check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &Launch(grid, queue).config()));
-  return std::clamp(blocks, 1, kMaxHopperClusterBlocks);
+  return std::clamp(blocks, 1, kLargestCluster);
 }
 
 std::int64_t resident_blocks(const void* kernel, const Grid& grid, const Queue& queue) {
@@ -120,7 +123,7 @@ std::int64_t resident_blocks(const void* kernel, const Grid& grid, const Queue& 
 void launch(const void* kernel, const Grid& grid, const Queue& queue, void** arguments) {
   constexpr int kDefaultSharedBytes = 47 * 1024;  // a kernel's own arrays count towards the limit of 48
   if (grid.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel, grid.shared_bytes, queue.device);
-  if (grid.clustered && grid.blocks_y > kMaxClusterBlocks) {
+  if (grid.clustered && grid.blocks_y > kPortableCluster) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   }
   check(cudaLaunchKernelExC(&Launch(grid, queue).config(), kernel, arguments));
@@ -132,10 +135,11 @@ Hardware hardware_of(int device) {
     check(cudaDeviceGetAttribute(&value, which, device));
     return value;
   };
-  return {.type = DeviceType::kCuda,
-          .compute_capability =
-              10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor),
-          .multiprocessors = attribute(cudaDevAttrMultiProcessorCount)};
+  Hardware hardware =
+      describe_gpu(10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor));
+  hardware.multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
+  hardware.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  return hardware;
 }
 
 }  // namespace sidelong::cuda

@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "cuda/device.h"
+#include "cuda/grid.h"
 
 namespace sidelong::cuda {
 
@@ -16,32 +17,6 @@ void check(cudaError_t status);
 
 // Asked of the runtime, not linked, so that the library loads on a machine with no driver.
 void* find_driver_function(const char* name);
-
-// Makes a context of a device current for a scope. The caller's stays if it is one, such as a green context.
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device);
-  ~DeviceGuard();
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
-
- private:
-  CUcontext previous_ = nullptr;
-  bool switched_ = false;
-};
-
-inline constexpr int kMaxClusterBlocks = 8;  // the most that every GPU with clusters allows
-inline constexpr int kMaxHopperClusterBlocks = 16;
-
-struct Grid {
-  std::int64_t blocks;
-  int threads;
-  int shared_bytes = 0;
-  int threads_y = 1;
-  int blocks_y = 1;
-  bool clustered = false;  // the blocks along y are a cluster
-  bool early = false;      // Hopper only: it may start before the kernel ahead of it ends; see cuda/overlap.cuh
-};
 
 // Enough blocks for a grid-stride loop over `count` elements.
 inline Grid elementwise_grid(std::int64_t count, const Queue& queue) {

@@ -1,11 +1,11 @@
 // The arithmetic that finds rows and overlaps, against brute force.
-#include "common/rows.h"
+#include "core/rows.h"
 
 #include <random>
 #include <set>
 
-#include "common/check.h"
-#include "common/overlap.h"
+#include "core/aliasing.h"
+#include "core/check.h"
 #include "support.h"
 
 namespace sidelong {

@@ -43,7 +43,7 @@ def test_unchecked_index_out_of_range_gives_nan(each_device, operation):
     index[0, 77] = -1
     live = LiveEdges(*index, POINTS, POINTS)
     inputs = make_inputs(each_device, operation, live)
-    for value in (POINTS, -1, -2**40, 0):
+    for value in (POINTS, -1, -(2**40), 0):
         index[0, 77] = value
         live.refresh(*index)
         out = run(operation, inputs)[0]["out"]

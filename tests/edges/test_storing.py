@@ -73,7 +73,7 @@ def test_copy_made_in_inference_mode_can_train(each_device, how):
 
 @pytest.mark.parametrize("number", FILES)
 def test_flipped_bit_is_refused_or_harmless(number):
-    """Every seventh byte of the tensor is tried. Format 1's lists of tasks are not read, so a flip there is harmless."""
+    """Every seventh byte of the tensor is tried. Format 1's tasks are not read, so a flip there is harmless."""
     data = FILES[number].read_bytes()
     original = load(data)
     with zipfile.ZipFile(FILES[number]) as archive:

@@ -24,7 +24,13 @@ def test_graph_with_pads_and_hubs(edge_backend, operation, optional):
 
 @pytest.mark.parametrize(
     ("heads", "dim"),
-    [(1, 1), (2, 5), (6, 8), (64, 8), (5, 24), (1, 256), pytest.param(2, 300, marks=pytest.mark.sanitize), (1, 1024)],
+    [
+        *((1, 1), (64, 8), (5, 24), (1, 256)),
+        pytest.param(2, 5, marks=pytest.mark.reaches("attend<general", on="sm80")),
+        pytest.param(6, 8, marks=pytest.mark.reaches("attend<aligned", "merge_hubs", on="sm80")),
+        pytest.param(2, 300, marks=pytest.mark.sanitize),
+        pytest.param(1, 1024, marks=pytest.mark.reaches("<wide", on="sm80")),
+    ],
 )
 def test_heads_and_dim(edge_backend, heads, dim):
     edges = random_edges(edge_backend.device, 100, 21, 33, pads=0.1, hub=PIECE + 50)

@@ -5,20 +5,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sidelong
-from support import Backend, assert_same_bits, differentiate, relay
+from support import assert_same_bits, differentiate, relay
 from support.pair_attention import check, compare, make_inputs, random_grads
-
-pytestmark = pytest.mark.gpu("sm80")
-
-FLOAT = Backend("cuda", "sm80", torch.float32)
-each_type = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 
 
 @pytest.fixture(autouse=True)
-def ampere():
-    torch.manual_seed(0)
-    with sidelong.force_kernel("sm80"):
-        yield
+def restore_precision():
+    yield
     torch.set_float32_matmul_precision("highest")
 
 
@@ -33,8 +26,11 @@ class AlwaysTf32(TorchDispatchMode):
 
 @pytest.mark.parametrize("dim", [8, pytest.param(32, marks=pytest.mark.sanitize), 48, 128])
 @pytest.mark.parametrize(("keys", "deviation"), [(64, 1), (330, 1), (330, 30)])
-def test_tf32_is_as_accurate_as_pytorchs(dim, keys, deviation):
-    inputs = make_inputs(FLOAT, rows=5, queries=136, keys=keys, dim=dim, mask="float", gate=True) | {"empty": "mean"}
+@pytest.mark.reaches("forward<tf32", "dq<tf32", "dkv<tf32", on="sm80")
+def test_tf32_is_as_accurate_as_pytorchs(float_sm80, dim, keys, deviation):
+    inputs = make_inputs(float_sm80, rows=5, queries=136, keys=keys, dim=dim, mask="float", gate=True) | {
+        "empty": "mean"
+    }
     inputs["key_mask"][0, 2] = -torch.inf
     inputs["q"] *= deviation
     grads = random_grads(inputs)
@@ -44,8 +40,8 @@ def test_tf32_is_as_accurate_as_pytorchs(dim, keys, deviation):
         compare(ours, inputs, grads, ordinary=deviation == 1)
 
 
-def test_tf32_only_where_it_is_allowed():
-    inputs = make_inputs(FLOAT)
+def test_tf32_only_where_it_is_allowed(float_sm80):
+    inputs = make_inputs(float_sm80)
     grads = random_grads(inputs)
     exact = differentiate(sidelong.pair_attention, inputs, grads)
     torch.set_float32_matmul_precision("high")
@@ -56,23 +52,23 @@ def test_tf32_only_where_it_is_allowed():
 
 
 @pytest.mark.parametrize("dim", [32, 128])
-def test_float32_error_does_not_grow_with_the_length(dim):
-    inputs = make_inputs(FLOAT, rows=2, heads=1, queries=4000, dim=dim)
+@pytest.mark.reaches("forward<float32", on="sm80")
+def test_float32_error_does_not_grow_with_the_length(float_sm80, dim):
+    inputs = make_inputs(float_sm80, rows=2, heads=1, queries=4000, dim=dim)
     check(inputs | {"v": inputs["v"] + 1})
 
 
 @pytest.mark.sanitize
-@each_type
-def test_widest_heads(dtype):
-    backend = Backend("cuda", "sm80", dtype)
-    check(make_inputs(backend, rows=2, queries=70, keys=100, dim=120, mask="float", gate=True))
+@pytest.mark.reaches("forward<.*128", on="sm80")
+def test_widest_heads(any_sm80):
+    check(make_inputs(any_sm80, rows=2, queries=70, keys=100, dim=120, mask="float", gate=True))
 
 
 @pytest.mark.usefixtures("deterministic")
-@each_type
 @pytest.mark.parametrize(("queries", "keys"), [(32, 128), (9, 72), (150, 37)])
-def test_bias_that_serves_one_block(dtype, queries, keys):
-    inputs = make_inputs(Backend("cuda", "sm80", dtype), batch=(3,), rows=1, queries=queries, keys=keys)
+@pytest.mark.reaches("writes dbias", on="sm80")
+def test_bias_that_serves_one_block(any_sm80, queries, keys):
+    inputs = make_inputs(any_sm80, batch=(3,), rows=1, queries=queries, keys=keys)
     grads = random_grads(inputs)
     check(inputs, grads)
     check(inputs | {"pair_bias": inputs["pair_bias"].float()}, grads)
@@ -80,16 +76,17 @@ def test_bias_that_serves_one_block(dtype, queries, keys):
 
 @pytest.mark.sanitize
 @pytest.mark.usefixtures("deterministic")
-@each_type
 @pytest.mark.parametrize(("queries", "keys"), [(32, 128), (9, 72), (150, 37)])
-def test_bias_that_serves_one_block_in_either_layout(dtype, queries, keys):
+@pytest.mark.reaches("writes dbias", on="sm80")
+def test_bias_that_serves_one_block_in_either_layout(any_sm80, queries, keys):
     """With no reference, since racecheck stops in cuBLAS's 16-bit product at some of these sizes."""
-    inputs = make_inputs(Backend("cuda", "sm80", dtype), batch=(3,), rows=1, queries=queries, keys=keys)
+    inputs = make_inputs(any_sm80, batch=(3,), rows=1, queries=queries, keys=keys)
     grads = random_grads(inputs)
     heads_last = inputs | {"pair_bias": relay(inputs["pair_bias"], (0, 1, 3, 4, 2))}
     assert_same_bits(*(differentiate(sidelong.pair_attention, each, grads) for each in (inputs, heads_last)))
 
 
+@pytest.mark.gpu("sm80")
 def test_serves_what_hopper_does_not():
     with sidelong.force_kernel(""):
         for dtype, dim in ((torch.float32, 32), (torch.bfloat16, 96)):

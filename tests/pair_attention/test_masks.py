@@ -149,6 +149,7 @@ def test_models_additive_mask_acts_as_a_boolean_one(backend, hide_a_row):
 
 @pytest.mark.parametrize("low", [-torch.inf, -1e4])
 @pytest.mark.parametrize("row", [0, 300, 699])
+@pytest.mark.reaches("forward<.*several rounds")
 def test_row_with_one_key_among_many_gives_its_value(gpu, low, row):
     inputs = make_inputs(gpu, rows=700, queries=200, keys=130, mask="float")
     inputs["key_mask"][:, row] = low

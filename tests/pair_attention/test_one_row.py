@@ -7,6 +7,8 @@ import sidelong
 from support import assert_same_bits, differentiate, relay
 from support.pair_attention import check, compare, make_inputs, random_grads
 
+reaches_its_kernel = pytest.mark.reaches("one_row_forward", on="sm80")
+
 
 def one_row(backend, **sizes):
     return make_inputs(backend, **{"batch": (3,), "rows": 1, "keys": 300, "dim": 24} | sizes) | {"return_lse": True}
@@ -14,6 +16,8 @@ def one_row(backend, **sizes):
 
 @pytest.mark.parametrize("keys", [2, 31, 128, 129, 1024, 1100, 2100])
 @pytest.mark.parametrize(("dim", "bias_type"), [(17, None), (24, torch.float32), (32, None)])
+@reaches_its_kernel
+@pytest.mark.reaches("dq<.*one row", "dkv<.*one row", on="sm80")
 def test_sizes(sm80, keys, dim, bias_type):
     """With two keys, the mask leaves some queries one, and the gradient of their scores cancels."""
     inputs = one_row(sm80, queries=45, keys=keys, dim=dim, mask="float", gate=True)
@@ -23,6 +27,7 @@ def test_sizes(sm80, keys, dim, bias_type):
 
 @pytest.mark.parametrize("shape", [None, (1, 1, 2, 70, 301), (3, 1, 1, 70, 301), (1, 301), (70, 1)])
 @pytest.mark.parametrize("mask", ["bool", None])
+@reaches_its_kernel
 def test_bias_and_mask_broadcast_or_are_absent(sm80, shape, mask):
     inputs = one_row(sm80, keys=301, mask=mask)
     del inputs["pair_bias"]
@@ -30,6 +35,7 @@ def test_bias_and_mask_broadcast_or_are_absent(sm80, shape, mask):
 
 
 @pytest.mark.parametrize("empty", ["zero", "mean"])
+@reaches_its_kernel
 def test_hidden_keys_and_queries(sm80, empty):
     inputs = one_row(sm80) | {"empty": empty}
     inputs["key_mask"][0] = False
@@ -40,6 +46,7 @@ def test_hidden_keys_and_queries(sm80, empty):
 
 
 @pytest.mark.parametrize("keys", [20, 300])
+@reaches_its_kernel
 def test_large_finite_masks_and_biases_are_constants(sm80, keys):
     inputs = one_row(sm80, keys=keys, mask=None)
     inputs["pair_bias"][..., 5::31, :] = 0
@@ -55,6 +62,7 @@ def test_large_finite_masks_and_biases_are_constants(sm80, keys):
 
 @pytest.mark.parametrize("slope", [0.05, 0.5, -0.5])
 @pytest.mark.parametrize("deviation", [1, 70])
+@reaches_its_kernel
 def test_logits_far_apart(sm80, slope, deviation):
     inputs = one_row(sm80, keys=700)
     ramp = slope * torch.arange(700, device=sm80.device)
@@ -62,6 +70,7 @@ def test_logits_far_apart(sm80, slope, deviation):
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "pair_bias", "key_mask", "gate"])
+@reaches_its_kernel
 def test_nan_in_the_last_token_reaches_only_what_depends_on_it(sm80, name):
     """The kernel reads the last token, and the last channels, again in place of those past the end."""
     inputs = make_inputs(sm80, batch=(2,), rows=1, keys=200, dim=24, mask="float", gate=True)
@@ -73,6 +82,7 @@ def test_nan_in_the_last_token_reaches_only_what_depends_on_it(sm80, name):
 @pytest.mark.sanitize
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("keys", [40, 1112])
+@reaches_its_kernel
 def test_layouts_give_the_same_bits(sm80, keys):
     inputs = one_row(sm80, keys=keys, mask="float", gate=True)
     relaid = inputs | {name: relay(inputs[name], (0, 1, 3, 2, 4)) for name in ("q", "k", "v", "gate", "pair_bias")}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import sidelong
-from support import Backend, differentiate
+from support import differentiate
 from support.pair_attention import THROUGH_SCORES, check, compare, make_inputs, random_grads
 
 
@@ -38,8 +38,9 @@ def test_more_work_than_multiprocessors(each_device):
 
 
 @pytest.mark.parametrize("dim", [16, 32, 64])
-def test_blocks_whose_items_differ_in_size(gpu, dim):
-    """Five and seven tiles do not divide among a block's warpgroups. Some sit an item out, or take the next rows."""
+@pytest.mark.reaches("forward<.*several rounds", "dq<.*several rounds", "dkv<.*several rounds")
+def test_blocks_whose_work_tiles_differ_in_size(gpu, dim):
+    """Five and seven tiles do not divide among a block's warpgroups. Some sit one out, or take the next rows."""
     inputs = make_inputs(gpu, rows=230, queries=260, keys=400, dim=dim, gate=True) | {"return_lse": True}
     inputs["key_mask"][:, 50:120, ..., 100:] = False
     inputs["key_mask"][:, 200:] = False
@@ -47,7 +48,8 @@ def test_blocks_whose_items_differ_in_size(gpu, dim):
 
 
 @pytest.mark.parametrize("tiles", [1, 2, 3, 4, 8])
-def test_items_that_straddle_rows_heads_and_batches(gpu, tiles):
+@pytest.mark.reaches("forward<.*straddles, several rounds")
+def test_work_tiles_that_straddle_rows_heads_and_batches(gpu, tiles):
     inputs = make_inputs(gpu, batch=(2,), rows=310 // tiles, heads=3, queries=64 * tiles - 3, keys=200, gate=True)
     inputs["key_mask"][:, 3::7, ..., 70:] = False
     inputs["key_mask"][:, 6:12, ..., :130] = False
@@ -56,13 +58,12 @@ def test_items_that_straddle_rows_heads_and_batches(gpu, tiles):
 
 @pytest.mark.sanitize
 @pytest.mark.usefixtures("deterministic")
-@pytest.mark.gpu("sm90")
+@pytest.mark.reaches("forward<.*several rounds")
 @pytest.mark.parametrize(("dim", "rows"), [(64, 40), (32, 130)])
 @pytest.mark.parametrize("deviation", [1, 100])
-def test_item_does_not_depend_on_the_one_before(dim, rows, deviation):
-    """Too many items for one round, and then few enough. The reference would take racecheck too long."""
-    backend = Backend("cuda", "sm90", torch.bfloat16)
-    inputs = make_inputs(backend, rows=rows, queries=260, keys=70, dim=dim, gate=True) | {"return_lse": True}
+def test_work_tile_does_not_depend_on_the_one_before(gpu, dim, rows, deviation):
+    """Too many work tiles for one round, and then few enough. The reference would take racecheck too long."""
+    inputs = make_inputs(gpu, rows=rows, queries=260, keys=70, dim=dim, gate=True) | {"return_lse": True}
     inputs["q"] *= deviation
     last = inputs | {name: inputs[name][:, -8:] for name in ("q", "k", "v", "key_mask", "gate")}
     for whole, part in zip(sidelong.pair_attention(**inputs), sidelong.pair_attention(**last), strict=True):

@@ -103,8 +103,9 @@ def test_every_16_bit_value_passes_through_unchanged(backend):
 @pytest.mark.parametrize(("dim", "bias_type"), [(16, None), (32, None), (32, torch.float32), (64, None)])
 @pytest.mark.parametrize("level", [-60, 100])
 @pytest.mark.parametrize("row", [0, 300, 699])
+@pytest.mark.reaches("forward<.*several rounds")
 def test_one_query_out_of_range_among_many(gpu, dim, bias_type, level, row):
-    """A block has several items here, and does them again from the first, a middle or the last one."""
+    """A block has several work tiles here, and does them again from the first, a middle or the last one."""
     inputs = make_inputs(gpu, rows=700, queries=200, keys=130, dim=dim, gate=True) | {"return_lse": True}
     inputs["pair_bias"] = inputs["pair_bias"].to(bias_type)
     inputs["key_mask"][:, 5::50] = False

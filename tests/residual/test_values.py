@@ -19,7 +19,15 @@ def test_hidden_sizes(any_backend, hidden, norm):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("rows", "hidden"), [(4500, 264), (300, 8200), (2, 40_001), (37, 12)])
+@pytest.mark.parametrize(
+    ("rows", "hidden"),
+    [
+        pytest.param(4500, 264, marks=pytest.mark.reaches("forward<narrow", "backward<narrow", unless=torch.float32)),
+        pytest.param(300, 8200, marks=pytest.mark.reaches("norm_backward<aligned, cluster")),
+        pytest.param(2, 40_001, marks=pytest.mark.reaches("residual_row_sums")),
+        pytest.param(37, 12, marks=pytest.mark.reaches("norm_forward<general", "norm_backward<general")),
+    ],
+)
 def test_many_rows_repeat_bit_for_bit(any_backend, rows, hidden):
     for norm in (None, "layer", "rms"):
         inputs = make_inputs(any_backend, rows, hidden, norm=norm)

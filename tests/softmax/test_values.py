@@ -8,7 +8,21 @@ from support import differentiate, relay
 from support.softmax import check, compare
 
 
-@pytest.mark.parametrize("keys", [1, 3, 17, 128, 1023, 4097, 16385, 70_001, 131073, 2**20 + 5])
+def reaching(value, *kernels):
+    return pytest.param(value, marks=pytest.mark.reaches(*kernels))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *(1, 3, 17, 4097, 16385),
+        reaching(128, "forward<.*short>", "backward<.*direct>"),
+        reaching(1023, "forward<.*direct>"),
+        reaching(70_001, "forward<.*direct, cluster", "backward<.*direct, cluster"),
+        reaching(131073, "forward<.*direct, cluster of 16"),
+        reaching(2**20 + 5, "forward<.*general, cluster", "backward<.*general, cluster"),
+    ],
+)
 def test_lengths(any_backend, keys):
     x = any_backend.randn(1, 7 if keys < 2**20 else 2, keys)
     check({"x": x}, may_vanish=["x"] if keys == 1 else [])  # a lone key's weight is constant
@@ -30,8 +44,9 @@ def test_causal_matrices(any_backend, matrices, length):
 def test_every_feature_at_once(any_backend, keys):
     inputs = {"x": any_backend.randn(2, 3, 5, keys) * 4, "sinks": any_backend.randn(3) + 8}
     inputs["mask"] = any_backend.randn(2, 1, 1, keys).masked_fill(any_backend.chance(0.2, keys), -torch.inf)
-    check(inputs | {"scale": -0.7, "softcap": 5.0, "causal": True, "window": (keys // 2, None)})
-    check(inputs | {"mask": inputs["mask"] > 0})
+    grad = any_backend.randn(2, 3, 5, keys) + 1  # around zero, it would cancel over the keys in the sinks' gradient
+    check(inputs | {"scale": -0.7, "softcap": 5.0, "causal": True, "window": (keys // 2, None)}, grad)
+    check(inputs | {"mask": inputs["mask"] > 0}, grad)
 
 
 def test_hidden_keys_get_nothing_when_visible_logits_are_very_low(any_backend):

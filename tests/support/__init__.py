@@ -12,6 +12,11 @@ class Backend:
     kernel: str
     dtype: torch.dtype
 
+    @property
+    def is_planned(self):
+        """A GPU's family on the CPU; see reaches.py."""
+        return self.device == "cpu" and self.kernel.startswith("sm")
+
     def randn(self, *shape, dtype=None):
         return torch.randn(shape, device=self.device).to(dtype or self.dtype)
 
@@ -113,12 +118,17 @@ def assert_accurate(name, ours, plain, exact, magnitude, dtype, ordinary, may_va
         assert may_vanish, f"{no_test}. Change the inputs, or name it in may_vanish and say why it is zero or cancels"
 
 
+COMPARES = True  # but on a planned backend
+
+
 def compare_with(reference, magnitudes, ours, inputs, grads, ordinary, may_vanish=(), float32_logits=None):
     """Holds `differentiate`'s results to the rules. `magnitudes` gives, by name, the size of each one's terms.
 
     `float32_logits` is the reference with its logits kept in float32. It is `plain` for inputs that are not ordinary,
     where rounding the logits to 16 bits can change the weights altogether.
     """
+    if not COMPARES:
+        return
     wanted = [name for name in ours if name not in grads]
     wide_inputs = {name: widen(x) for name, x in inputs.items()}
     wide_grads = {name: widen(x) for name, x in grads.items()}

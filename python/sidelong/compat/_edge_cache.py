@@ -24,7 +24,7 @@ _lock = threading.Lock()
 
 @outside_compiler
 def edges_for(target: Tensor, source: Tensor, num_targets: int, num_sources: int) -> Edges:
-    if target.is_cuda and torch.cuda.is_current_stream_capturing():  # the graph sorts on every replay, in its own memory
+    if target.is_cuda and torch.cuda.is_current_stream_capturing():  # it sorts on every replay, in its own memory
         return LiveEdges(target, source, num_targets, num_sources)
     # An inference tensor has no version counter. A dispatch mode must see the same operators when a call is repeated.
     if target.is_inference() or source.is_inference() or _get_current_dispatch_mode() is not None:

@@ -1,0 +1,56 @@
+#include "ops/edges/forms.h"
+
+#include <algorithm>
+
+#include "cuda/grid.h"
+#include "cuda/rows/alignment.h"
+
+namespace sidelong::edges {
+namespace {
+
+using cuda::kOctet;
+
+// The first form that serves these tensors of features. Those that are absent do not count.
+Form form_for(const Walk& walk, bool plain, std::initializer_list<Field> features) {
+  if (walk.dim > cuda::kWarpSize * kOctet) return Form::kWide;
+  const auto is_aligned = [](const Field& x) {
+    const auto bits = reinterpret_cast<std::intptr_t>(x.data) | (x.stride[0] | x.stride[1]) * size_of(x.type);
+    return !x || (x.stride[2] == 1 && bits % 16 == 0 && x.stride[0] == static_cast<int>(x.stride[0]));
+  };
+  if (walk.dim % kOctet != 0 || !std::ranges::all_of(features, is_aligned)) return Form::kAny;
+  return plain ? Form::kPlain : Form::kAligned;
+}
+
+struct Chooser {
+  std::optional<Form> operator()(const Dot& p) const {
+    const bool plain = p.other.points && !p.other.edges && !p.outer;
+    return form_for(p.walk, plain, {p.own, p.other.points, p.other.edges, p.outer});
+  }
+
+  std::optional<Form> operator()(const Sums& all) const {
+    Form form = Form::kPlain;
+    for (const Sum& p : std::span(all.sums, all.count)) {
+      form = std::max(form, form_for(all.walk, !p.other.edges, {p.other.points, p.other.edges, p.out.points}));
+    }
+    return form;
+  }
+
+  std::optional<Form> operator()(const Attend& p) const {
+    const bool plain = p.q && !p.key.edges && !p.value.edges && !p.bias && !p.keep;
+    return form_for(p.walk, plain, {p.q, p.key.points, p.key.edges, p.value.points, p.value.edges, p.out.points});
+  }
+
+  std::optional<Form> operator()(const AttendBackward& g) const {
+    const std::optional own =
+        form_for(g.forward.walk, true, {g.grad_out, g.grad_q.points, g.grad_edge_key, g.grad_edge_value});
+    return std::max(own, (*this)(g.forward));
+  }
+
+  std::optional<Form> operator()(const auto& /*other*/) const { return std::nullopt; }
+};
+
+}  // namespace
+
+std::optional<Form> form_of(const Step& step) { return std::visit(Chooser{}, step); }
+
+}  // namespace sidelong::edges

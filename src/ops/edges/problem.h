@@ -1,0 +1,30 @@
+// A checked call of any of the five operations.
+#pragma once
+
+#include <string_view>
+
+#include "ops/edges/steps.h"
+
+namespace sidelong::edges {
+
+struct Tensors {
+  Field q, k, v, edge_key, edge_value, scores, weight;
+};
+
+struct Problem {
+  EdgeOperation operation = EdgeOperation::kAttention;
+  std::string_view name;
+  Device device;
+  Summary summary;                  // the host's
+  const Summary* sorted = nullptr;  // the order's own, on its device
+  Walk by_target, by_source;
+  Tensors inputs;
+  Field keep;
+  float scale = 1;
+  Field out;
+  Statistics* statistics = nullptr;
+  Field grad_out;
+  Tensors gradients;
+};
+
+}  // namespace sidelong::edges
