@@ -180,6 +180,23 @@ def test_compiled_code_runs_the_kernels(each_device, sorted_first):
     assert "sidelong" in "".join(graphs)
 
 
+def test_compiled_code_obeys_a_replaced_step():
+    class Halved(TransformerConv):
+        def update(self, inputs):
+            return inputs / 2
+
+    ours, theirs = make_pair("cpu", 6, 4, root_weight=False)
+    layer = Halved(6, 4, root_weight=False)
+    layer.load_state_dict(theirs.state_dict())
+    x, edge_index = torch.randn(40, 6), make_graph("cpu")
+    torch.compiler.reset()
+    expected, edges = theirs(x, edge_index), Edges.from_edge_index(edge_index, 40, 40)
+    torch.testing.assert_close(torch.compile(ours, backend="eager")(x, edges), expected)
+    torch.testing.assert_close(torch.compile(layer, backend="eager")(x, edges), expected / 2)
+    ours.update = lambda inputs: inputs / 4  # after it was compiled
+    torch.testing.assert_close(torch.compile(ours, backend="eager")(x, edges), expected / 4)
+
+
 def test_bad_input_is_an_error():
     x, edge_index = torch.randn(40, 6), make_graph("cpu")
     with pytest.raises(ValueError, match=r"dropout must be from 0 to 1, got -0\.5"):

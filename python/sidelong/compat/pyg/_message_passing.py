@@ -1,6 +1,7 @@
 """What every subclass of a PyG layer shares: the choice between sidelong's kernels and PyG's own path."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -80,9 +81,15 @@ class Unpadded:
 
 
 def _is_pygs(step: Callable[..., Any]) -> bool:
-    """Whether PyG wrote or generated this method. A generated one is in no class, and its module is named after it."""
-    module = step.__module__
-    return module.startswith("torch_geometric.") or module.endswith(f"_{getattr(step, '__qualname__', None)}")
+    """Whether PyG wrote or generated this method. The compiler takes only its unbound function for a constant."""
+    return _is_pygs_function(step.__func__ if isinstance(step, MethodType) else step)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_pygs_function(function: Callable[..., Any]) -> bool:
+    """A generated one is in no class, and its module is named after it. PyTorch 2.11 cannot trace `__module__`."""
+    module = function.__module__
+    return module.startswith("torch_geometric.") or module.endswith(f"_{getattr(function, '__qualname__', None)}")
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
