@@ -12,6 +12,8 @@ from support import differentiate
 from support.installs import undoing_megatron_install
 from support.softmax import check, compare
 
+pytest.importorskip("megatron")
+
 NAMES = [name for name in megatron.__all__ if name.endswith("_cuda")]
 pytestmark = pytest.mark.filterwarnings("ignore:::megatron")
 
@@ -95,8 +97,9 @@ def test_subclass_has_no_gate_and_applies_every_mask(each_device, monkeypatch):
     layer = pickle.loads(pickle.dumps(layer))
     monkeypatch.setattr(layer, "forward_torch_softmax", lambda *_: pytest.fail("it took its unfused path"))
     inputs = {"x": each_device.randn(1, 3, 5, 5001), "mask": each_device.chance(0.8, 1, 1, 5, 5001)}
-    inputs |= {"sinks": each_device.randn(3), "scale": 0.125, "causal": True, "window": (4500, 0)}
-    check(inputs, function=lambda x, mask, sinks, **_: layer(x, ~mask, sinks))
+    inputs |= {"sinks": each_device.randn(3) + 8, "scale": 0.125, "causal": True, "window": (4500, 0)}
+    grad = each_device.randn(1, 3, 5, 5001) + 1  # around zero, it would cancel over the keys in the sinks' gradient
+    check(inputs, grad, function=lambda x, mask, sinks, **_: layer(x, ~mask, sinks))
 
 
 @pytest.fixture

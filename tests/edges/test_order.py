@@ -42,7 +42,8 @@ def test_without_counts_the_tensors_decide(each_device, operation):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    ("count", "points", "hub"), [(0, 3, 0), (20_000, 1024, 5 * PIECE), (3000, 1500, 0), (9000, 4, 0), (300_000, 270_000, 300)]
+    ("count", "points", "hub"),
+    [(0, 3, 0), (20_000, 1024, 5 * PIECE), (3000, 1500, 0), (9000, 4, 0), (300_000, 270_000, 300)],
 )
 def test_both_devices_sort_alike(gpu, count, points, hub):
     edges = random_edges("cpu", count, points, points + 7, pads=0.1, hub=hub)
@@ -50,7 +51,8 @@ def test_both_devices_sort_alike(gpu, count, points, hub):
     assert on_gpu._summary == edges._summary
     assert torch.equal(on_gpu._order.cpu(), edges._order)
     moved = edges.pin_memory().to("cuda", non_blocking=True)
-    check("edge_attention", make_inputs(gpu, "edge_attention", moved))
+    zero = ("out", "q", "k", "v") if count == 0 else ()  # with no edges, each is a sum of nothing
+    check("edge_attention", make_inputs(gpu, "edge_attention", moved), may_vanish=zero)
 
 
 def small_calls():

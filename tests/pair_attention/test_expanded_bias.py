@@ -134,5 +134,5 @@ def test_transforms(problem):
 
 
 def test_drop_in_that_casts_the_bias(problem):
-    q, k, v, bias = problem.q.float(), problem.k.float(), problem.v.float(), problem.bias
+    q, k, v, bias = problem.q.bfloat16(), problem.k.bfloat16(), problem.v.bfloat16(), problem.bias
     assert torch.equal(triangle_attention(q, k, v, bias.expand(SCORES)), triangle_attention(q, k, v, bias))
