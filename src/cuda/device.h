@@ -26,8 +26,8 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  void* previous_ = nullptr;  // a CUcontext
-  bool switched_ = false;
+  void* replaced_ = nullptr;     // the CUcontext to restore
+  void* set_context_ = nullptr;  // the driver's function for that, since finding it may throw
 };
 
 Hardware hardware_of(int device);

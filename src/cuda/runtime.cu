@@ -81,19 +81,21 @@ void* find_driver_function(const char* name) {
 
 DeviceGuard::DeviceGuard(int device) {
   static const auto get_context = reinterpret_cast<decltype(&cuCtxGetCurrent)>(find_driver_function("cuCtxGetCurrent"));
+  static void* const set_context = find_driver_function("cuCtxSetCurrent");
   int current = 0;
   check(cudaGetDevice(&current));
   CUcontext previous = nullptr;
   get_context(&previous);
-  previous_ = previous;
   // A new thread has no context, and the driver's own calls need one.
-  switched_ = previous_ == nullptr || current != device;
-  if (switched_) check(cudaSetDevice(device));
+  if (previous != nullptr && current == device) return;
+  check(cudaSetDevice(device));
+  replaced_ = previous;
+  set_context_ = set_context;
 }
 
 DeviceGuard::~DeviceGuard() {
-  static const auto set_context = reinterpret_cast<decltype(&cuCtxSetCurrent)>(find_driver_function("cuCtxSetCurrent"));
-  if (switched_ && previous_ != nullptr) set_context(static_cast<CUcontext>(previous_));
+  if (replaced_ != nullptr)
+    reinterpret_cast<decltype(&cuCtxSetCurrent)>(set_context_)(static_cast<CUcontext>(replaced_));
 }
 
 int largest_cluster(const Queue& queue) {

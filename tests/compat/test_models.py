@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from sidelong.__main__ import main
-from sidelong._cli.bench.contest import WrongResultError
 from sidelong._cli.bench.model_blocks import MODELS, make_block, randomize
 from sidelong._cli.measure import peak_bytes
 from sidelong.compat import models
@@ -315,5 +314,5 @@ def test_bench_reports_running_out_of_memory_and_stops_at_a_wrong_result(tmp_pat
     assert "before, both: out of memory" in capsys.readouterr().out
 
     monkeypatch.setattr(_attention, "as_pair_bias", lambda *_: None)
-    with pytest.raises(WrongResultError):
+    with pytest.raises(SystemExit, match="was not timed"):
         bench(tmp_path, "cpu", "esmfold-8")

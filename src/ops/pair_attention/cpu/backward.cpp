@@ -241,6 +241,7 @@ void backward(const CpuPlan& plan, const Context& context) {
   const std::int64_t sharers = p.batch * p.rows * p.heads / planes;
   const PackedBias<Width> bias(plan);
   std::vector<Worker<Width>> workers;
+  workers.reserve(plan.workers.size());
   for (const WorkerMemory& memory : plan.workers) workers.emplace_back(plan, bias, memory);
 
   bias.pack(context);

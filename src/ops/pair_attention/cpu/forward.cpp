@@ -140,6 +140,7 @@ void forward(const CpuPlan& plan, const Context& context) {
   const Problem& p = plan.problem;
   const PackedBias<Width> bias(plan);
   std::vector<Worker<Width>> workers;
+  workers.reserve(plan.workers.size());
   for (const WorkerMemory& memory : plan.workers) workers.emplace_back(p, bias, memory);
 
   bias.pack(context);

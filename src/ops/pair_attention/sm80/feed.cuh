@@ -10,15 +10,21 @@ namespace sidelong::pair::sm80 {
 
 using cuda::commit_copies, cuda::copy_chunk, cuda::kChunk, cuda::kept_in_register, cuda::wait_for_copies;
 
-// A thread has the same chunk of every few lines of a tile.
+// A thread has the same chunk of every few lines of a tile. Tensors whose tiles have one shape share a feed, which
+// saves registers.
+template <int Tensors>
 class Feed {
  public:
-  // `corner` starts the first step's tile. From there, `lines` lines of `chunks` chunks are inside the tensor.
-  SIDELONG_DEVICE Feed(const Copy& copy, const void* corner, int lines, int chunks) {
+  // Each of `corners` starts the first step's tile. From there, `lines` lines of `chunks` chunks are inside the tensor.
+  SIDELONG_DEVICE Feed(const Copy* copies, const void* const (&corners)[Tensors], int lines, int chunks) {
+    const Copy& copy = copies[0];
     const int line = static_cast<int>(threadIdx.x) >> copy.chunks_shift;
     const int chunk = static_cast<int>(threadIdx.x) - (line << copy.chunks_shift);
-    from_ = kept_in_register(static_cast<const std::byte*>(corner) + line * copy.line_bytes + chunk * kChunk -
-                             copy.step_bytes);
+#pragma unroll
+    for (int t = 0; t < Tensors; ++t) {
+      from_[t] = kept_in_register(static_cast<const std::byte*>(corners[t]) + line * copies[t].line_bytes +
+                                  chunk * kChunk - copies[t].step_bytes);
+    }
     to_ = kept_in_register(line < copy.lines ? line * copy.pitch + chunk * kChunk : -1);
     lines_ = kept_in_register(chunk < chunks ? lines - line : 0);
     chunks_ = kept_in_register(chunks - chunk);
@@ -33,26 +39,29 @@ class Feed {
     }
   }
 
-  // Moves on to the next step's tile, further down the lines or along them, and calls start(offset in the tile, source,
-  // whether that is inside, whether the copy is wanted) for each round. Moving on afterwards would wait for the copies
-  // to read their addresses.
+  // Moves on to the next step's tiles, further down the lines or along them, and calls start(tensor, offset in the
+  // tile, source, whether that is inside, whether the copy is wanted) for each round. Moving on afterwards would wait
+  // for the copies to read their addresses.
   template <bool AlongLines, int Rounds, class Start>
-  SIDELONG_DEVICE void advance(const Copy& copy, int rounds, Start start) {
-    from_ += copy.step_bytes;
-    const std::byte* from = from_;
-    for_each_chunk<Rounds>(copy, rounds, [&](int to, int line, bool wanted) {
-      start(to, from, line < lines_ && (!AlongLines || chunks_ > 0), wanted);
-      from += copy.round_bytes;
-    });
+  SIDELONG_DEVICE void advance(const Copy* copies, int rounds, Start start) {
+#pragma unroll
+    for (int t = 0; t < Tensors; ++t) {
+      from_[t] += copies[t].step_bytes;
+      const std::byte* from = from_[t];
+      for_each_chunk<Rounds>(copies[0], rounds, [&](int to, int line, bool wanted) {
+        start(t, to, from, line < lines_ && (!AlongLines || chunks_ > 0), wanted);
+        from += copies[t].round_bytes;
+      });
+    }
     if constexpr (AlongLines) {
-      chunks_ -= 1 << copy.chunks_shift;
+      chunks_ -= 1 << copies[0].chunks_shift;
     } else {
       lines_ -= kStepTokens;
     }
   }
 
  private:
-  const std::byte* from_;
+  const std::byte* from_[Tensors];
   int to_;
   int lines_;
   int chunks_;

@@ -68,18 +68,17 @@ class WorkTile {
     const auto stage = [&](int step) {
       return static_cast<std::byte*>(__cvta_shared_to_generic(ring + step % kStages * p_.block.stage_bytes));
     };
-    Feed tokens[] = {token_feed(first, 0), token_feed(second, 1)};
-    Feed bias = bias_feed();
+    Feed<2> tokens = token_feed(first, second);
+    Feed<1> bias = bias_feed();
     const auto start = [&](int step) {
       if (step < p_.schedule.steps) {
         std::byte* to = stage(step);
-        copy_tokens(tokens[0], p_.streamed[0], to);
-        copy_tokens(tokens[1], p_.streamed[1], to + C::kTileBytes);
+        copy_tokens(tokens, to);
         copy_addends(step, to + p_.block.addends_at);
-        bias.advance<!C::kOwnsKeys, kBiasRounds>(p_.bias, p_.bias.rounds,
-                                                 [&](int at, const std::byte* from, bool inside, bool wanted) {
-                                                   copy_chunk(to + p_.block.bias_at + at, from, inside, wanted);
-                                                 });
+        bias.advance<!C::kOwnsKeys, kBiasRounds>(
+            &p_.bias, p_.bias.rounds, [&](int /*tensor*/, int at, const std::byte* from, bool inside, bool wanted) {
+              copy_chunk(to + p_.block.bias_at + at, from, inside, wanted);
+            });
       }
       commit_copies();
     };
@@ -87,7 +86,7 @@ class WorkTile {
     const bool owns_any = warp_token < static_cast<int>(C::kOwnsKeys ? p_.problem.keys : p_.problem.queries);
     for (int step = 0; step < p_.schedule.steps; ++step) {
       wait_for_copies<kStages - 2>();
-      if constexpr (C::kArithmetic == Arithmetic::kTf32) round_tokens(tokens[0], stage(step));
+      if constexpr (C::kArithmetic == Arithmetic::kTf32) round_tokens(tokens, stage(step));
       __syncthreads();
       start(step + kStages - 1);
       if (owns_any) take_step(step, static_cast<const std::byte*>(stage(step)));
@@ -149,32 +148,38 @@ class WorkTile {
 
   SIDELONG_DEVICE static int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
-  SIDELONG_DEVICE Feed token_feed(const Tensor& tensor, int index) const {
-    return {p_.streamed[index], tensor.at<T>(batch, row, head), static_cast<int>(tensor.shape[3]),
-            static_cast<int>(tensor.shape[4] * sizeof(T) / kChunk)};
+  SIDELONG_DEVICE Feed<2> token_feed(const Tensor& first, const Tensor& second) const {
+    return {p_.streamed,
+            {first.at<T>(batch, row, head), second.at<T>(batch, row, head)},
+            static_cast<int>(first.shape[3]),
+            static_cast<int>(first.shape[4] * sizeof(T) / kChunk)};
   }
 
-  SIDELONG_DEVICE Feed bias_feed() const {
+  SIDELONG_DEVICE Feed<1> bias_feed() const {
     const Tensor& bias = p_.problem.pair_bias;
     const int size = size_of(bias.type);
     const int query = C::kOwnsKeys ? 0 : block_token;
     const int key = C::kOwnsKeys ? block_token : 0;
     const std::int64_t corner = bias ? plane_offset(bias, plane) + query * bias.stride[3] + key : 0;
-    return {p_.bias, static_cast<const std::byte*>(bias.data) + corner * size, static_cast<int>(bias.shape[3]) - query,
+    return {&p_.bias,
+            {static_cast<const std::byte*>(bias.data) + corner * size},
+            static_cast<int>(bias.shape[3]) - query,
             static_cast<int>((bias.shape[4] - key) * size / kChunk)};
   }
 
-  SIDELONG_DEVICE void copy_tokens(Feed& feed, const Copy& copy, std::byte* to) const {
-    feed.advance<false, kTokenRounds>(copy, kTokenRounds, [&](int at, const std::byte* from, bool inside, bool wanted) {
+  SIDELONG_DEVICE void copy_tokens(Feed<2>& feed, std::byte* to) const {
+    feed.advance<false, kTokenRounds>(p_.streamed, kTokenRounds,
+                                      [&](int tensor, int at, const std::byte* from, bool inside, bool wanted) {
 #pragma unroll
-      for (int r = 0; r < C::kRows; ++r, from += copy.row_bytes) {
-        copy_chunk(to + 2 * r * C::kTileBytes + at, from, inside, (kAllCopy || wanted) && (r == 0 || r < rows));
-      }
-    });
+                                        for (int r = 0; r < C::kRows; ++r, from += p_.streamed[tensor].row_bytes) {
+                                          copy_chunk(to + (2 * r + tensor) * C::kTileBytes + at, from, inside,
+                                                     (kAllCopy || wanted) && (r == 0 || r < rows));
+                                        }
+                                      });
   }
 
   // Tensor cores would truncate. Each thread rounds what it copied, once for all warps.
-  SIDELONG_DEVICE void round_tokens(const Feed& feed, std::byte* stage) const {
+  SIDELONG_DEVICE void round_tokens(const Feed<2>& feed, std::byte* stage) const {
     for_each_row([&](int r) {
       feed.for_each_chunk<kTokenRounds>(p_.streamed[0], kTokenRounds, [&](int at, int /*line*/, bool wanted) {
 #pragma unroll

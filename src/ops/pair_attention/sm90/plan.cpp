@@ -41,8 +41,9 @@ Pass with_batch_as_rows(Pass pass) {
 int count_slabs(const Problem& p, int multiprocessors, bool dkv_follows) {
   if (dkv_follows) multiprocessors = multiprocessors * 6 / 11;
   const BlockShape shape = shape_of(Kernel::kDq, p);
-  const std::int64_t strips = p.bias_planes() * ceil_div(tiles_of(p.queries), shape.groups);
-  const std::int64_t sharers = ceil_div(p.rows, shape.rows) * p.batch * p.heads / p.bias_planes();
+  const std::int64_t planes = p.bias_batch() * p.bias_heads();
+  const std::int64_t strips = planes * ceil_div(tiles_of(p.queries), shape.groups);
+  const std::int64_t sharers = ceil_div(p.rows, shape.rows) * p.batch * p.heads / planes;
   return static_cast<int>(std::clamp<std::int64_t>(multiprocessors / strips, 1, sharers));
 }
 
