@@ -11,7 +11,7 @@ from sidelong._arguments import check_tensors, outside_compiler
 from sidelong._edge_formats import Counts, Stored, read_state, tensors_are_unread, write_state
 from sidelong._library import call, ops
 
-_SUMMARY = 16  # the elements at the start of the order (src/edges/order.h); the edges' two ends come next
+_SUMMARY = 16  # the elements at the start of the order (src/ops/edges/order.h); the edges' two ends come next
 
 Summary = tuple[int, ...]
 
