@@ -56,6 +56,16 @@ void parallel_for(int count, const std::function<void(int)>& body) {
   });
 }
 
+// torch::stable::new_empty takes a microsecond longer, which an eager call would notice.
+Tensor new_bytes(const Tensor& beside, std::int64_t bytes) {
+  constexpr std::int64_t kStride = 1;
+  const std::int32_t device_type = beside.is_cuda() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(1, &bytes, &kStride, aoti_torch_dtype_uint8(), device_type,
+                                                  beside.get_device_index(), &handle));
+  return Tensor(handle);
+}
+
 // Names are separated by spaces. A negative index means the CPU.
 std::string kernels_of_device(std::int64_t index) {
   const Device device = index < 0 ? Device{} : Device{DeviceType::kCuda, static_cast<int>(index)};
@@ -113,10 +123,9 @@ void run(const Tensor& beside, const Options& options, const std::function<Plan(
     context.parallel_for = parallel_for;
   }
   const Plan plan = is_recording() ? plan_and_record(context, plan_for) : plan_for(context);
-  const auto bytes = static_cast<std::int64_t>(plan.workspace_bytes());
-  if (bytes == 0) return plan.run();
+  if (plan.workspace_bytes() == 0) return plan.run();
   // PyTorch's allocator reuses memory in stream order, so this may be freed right after the launch.
-  const Tensor workspace = torch::stable::new_empty(beside, {bytes}, torch::headeronly::ScalarType::Byte);
+  const Tensor workspace = new_bytes(beside, static_cast<std::int64_t>(plan.workspace_bytes()));
   plan.run({static_cast<std::byte*>(workspace.data_ptr()), plan.workspace_bytes()});
 }
 

@@ -30,21 +30,30 @@ Gradients = dict[str, Tensor | None]  # by the names of a pass's tensors; an abs
 
 _library = torch.library.Library("sidelong", "FRAGMENT")
 _PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN_CALL, _WITH_GRADIENT, _TRACED = range(3)
 
 
-def is_traced(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether anything but plain autograd takes part in a call, which must then go through the operator."""
+def _classify(tensors: Sequence[Tensor | None]) -> int:
+    """The row of the table above, found in one walk over the tensors."""
     if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     ):
-        return True
-    for tensor in tensors:  # noqa: SIM110 - `any` would take twice as long
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta):
-            return True
-    return False
+        return _TRACED
+    requires_grad = False
+    for tensor in tensors:
+        if tensor is not None:
+            if type(tensor) not in _PLAIN or tensor.is_meta:
+                return _TRACED
+            requires_grad = requires_grad or tensor.requires_grad
+    return _WITH_GRADIENT if requires_grad and torch.is_grad_enabled() else _PLAIN_CALL
+
+
+def is_traced(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether anything but plain autograd takes part in a call, which must then go through the operator."""
+    return _classify(tensors) == _TRACED
 
 
 def unwrapped(operator: Any) -> Callable[..., None]:
@@ -104,9 +113,10 @@ class Pass(Generic[_Outputs]):
 
     def __call__(self, tensors: tuple[Any, ...], *options: Any) -> tuple[Any, ...]:
         """The outputs, without the private one."""
-        if is_traced(tensors):
+        kind = _classify(tensors)
+        if kind == _TRACED:
             return self.operator(*self.schema.flatten(tensors, options))[: self._public]
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        if kind == _WITH_GRADIENT:
             return self._eager.apply(*tensors, (tensors, options))
         if self._private is None:
             outputs = self.allocate(tensors, *options)
