@@ -53,7 +53,7 @@ def refuse_in_tables() -> None:
         return choose(model, *arguments, **options)
 
     vars(add_entries_and_choose)["refuses_in_tables"] = True
-    PreTrainedModel.get_correct_attn_implementation = add_entries_and_choose  # type: ignore[method-assign,assignment]
+    PreTrainedModel.get_correct_attn_implementation = add_entries_and_choose
 
 
 def _refusing(layer: type) -> Callable[..., NoReturn]:
