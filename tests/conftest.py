@@ -114,6 +114,16 @@ def edge_backend(request):
     yield from use(request)
 
 
+@pytest.fixture(
+    params=backends("cpu", CPU_KERNELS[:1], FLOATS[:2])
+    + backends("cuda", ["sm90", "sm80"], HALVES)
+    + backends("cuda", ["sm80"], FLOATS[:1])
+)
+def layer_backend(request):
+    """The pair layers' paths. The CPU's levels share their code, so only `any_backend` has them all."""
+    yield from use(request)
+
+
 @pytest.fixture(params=backends("cuda", ["sm90", "sm80"], HALVES[:1]) + planned("sm90"))
 def gpu(request):
     yield from use(request)

@@ -5,7 +5,7 @@ import torch
 
 import sidelong
 from support import Backend
-from support.calls import CALLS, Case
+from support.calls import ALL_CALLS, Case
 
 NOT_DENSE = {
     "torch.sparse_coo": torch.Tensor.to_sparse,
@@ -16,7 +16,7 @@ NOT_DENSE = {
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("kind", NOT_DENSE)
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", ALL_CALLS)
 def test_tensor_that_is_not_dense(name, kind):
     case = Case(name, Backend("cpu", "", torch.float32))
     tensors = case.tensors()

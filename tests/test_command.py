@@ -35,7 +35,7 @@ def test_demo_learns_as_pytorch_does(capsys, tmp_path):
     assert len(losses) == 4
     assert all(last < 0.8 * first for first, last in zip(losses[0], losses[-1], strict=True))
     assert all(ours == pytest.approx(theirs, rel=0.02) for ours, theirs in losses[:2])  # later, rounding parts them
-    assert re.search(f"attention kernel +{sidelong.available_kernels()[0]}", printed)
+    assert re.search(f"kernels +{sidelong.available_kernels()[0]}", printed)
     assert "7DDO" in printed
     assert "[bold]" in printed
     assert picture.read_bytes().startswith(b"\x89PNG")

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sidelong
 from sidelong.compat import megatron, pointops
 from sidelong.compat.deepspeed import attention, attention_bwd
-from support.calls import CALLS, DIM, HEADS, NEIGHBORS, POINTS, Case, assert_near, library_calls, weighted_sum
+from support.calls import ALL_CALLS, DIM, HEADS, NEIGHBORS, POINTS, Case, assert_near, library_calls, weighted_sum
 
 # Each says whether to save an operator's results.
 POLICIES = {
@@ -25,7 +25,7 @@ POLICIES = {
 }
 
 
-@pytest.fixture(params=CALLS)
+@pytest.fixture(params=ALL_CALLS)
 def case(request, each_device):
     return Case(request.param, each_device)
 

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.func import grad, jacfwd, jacrev, jvp, vjp, vmap
 
 import sidelong
-from support.calls import CALLS, Case, assert_near, library_calls, weighted_sum
+from support.calls import ALL_CALLS, CALLS, Case, assert_near, library_calls, weighted_sum
 
 ONCE_EACH = {"forward": 1, "backward": 1}
 SAMPLES = 3
@@ -16,6 +16,11 @@ SAMPLES = 3
 
 @pytest.fixture(params=CALLS)
 def case(request, each_device):
+    return Case(request.param, each_device)
+
+
+@pytest.fixture(params=ALL_CALLS)
+def any_case(request, each_device):
     return Case(request.param, each_device)
 
 
@@ -36,11 +41,11 @@ def mappings(case):
         yield shared | {name: mapped[name]}, dict.fromkeys(mapped) | {name: 0}
 
 
-def test_grad_and_vjp(case):
-    tensors = case.tensors()
-    assert_near(grad(case.loss)(tensors).values(), case.exact_gradients(tensors))
-    loss, pull_back = vjp(case.loss, tensors)
-    assert_near(pull_back(torch.ones_like(loss))[0].values(), case.exact_gradients(tensors))
+def test_grad_and_vjp(any_case):
+    tensors = any_case.tensors()
+    assert_near(grad(any_case.loss)(tensors).values(), any_case.exact_gradients(tensors))
+    loss, pull_back = vjp(any_case.loss, tensors)
+    assert_near(pull_back(torch.ones_like(loss))[0].values(), any_case.exact_gradients(tensors))
 
 
 def test_jacrev_is_one_call_each_way(case):
@@ -72,17 +77,19 @@ def test_per_sample_gradients_are_one_call_each_way(case):
         assert_near(grads.values(), by_sample(case.exact_gradients, tensors, axes))
 
 
-def test_gradients_through_vmap(case):
+def test_gradients_through_vmap(any_case):
     def loss(function, tensors):
         return weighted_sum(function(tensors))
 
-    for tensors, axes in mappings(case):
-        exact = grad(partial(loss, partial(by_sample, case.exact, axes=axes)))(
+    for tensors, axes in mappings(any_case):
+        exact = grad(partial(loss, partial(by_sample, any_case.exact, axes=axes)))(
             {n: x.double() for n, x in tensors.items()}
         )
-        assert_near(grad(partial(loss, vmap(case.ours, (axes,))))(tensors).values(), exact.values())
+        assert_near(grad(partial(loss, vmap(any_case.ours, (axes,))))(tensors).values(), exact.values())
         leaves = {name: x.detach().requires_grad_() for name, x in tensors.items()}
-        assert_near(torch.autograd.grad(loss(vmap(case.ours, (axes,)), leaves), list(leaves.values())), exact.values())
+        assert_near(
+            torch.autograd.grad(loss(vmap(any_case.ours, (axes,)), leaves), list(leaves.values())), exact.values()
+        )
 
 
 def test_nested_vmap(case):
@@ -97,11 +104,11 @@ def test_nested_vmap(case):
     assert_near(grads.values(), exact)
 
 
-def test_compiled_per_sample_gradients(case):
+def test_compiled_per_sample_gradients(any_case):
     torch.compiler.reset()
-    tensors = case.tensors(SAMPLES)
-    grads = torch.compile(vmap(grad(case.loss)), fullgraph=True, backend="aot_eager")(tensors)
-    assert_near(grads.values(), by_sample(case.exact_gradients, tensors, dict.fromkeys(tensors, 0)))
+    tensors = any_case.tensors(SAMPLES)
+    grads = torch.compile(vmap(grad(any_case.loss)), fullgraph=True, backend="aot_eager")(tensors)
+    assert_near(grads.values(), by_sample(any_case.exact_gradients, tensors, dict.fromkeys(tensors, 0)))
 
 
 @pytest.mark.parametrize(
@@ -120,32 +127,32 @@ def test_mapped_axis_does_not_hide_a_bad_shape(function, message):
         vmap(function)(torch.randn(3, 2, 3, 3))
 
 
-def test_second_derivative_raises(case):
+def test_second_derivative_raises(any_case):
     with pytest.raises(RuntimeError, match="no second derivative"):
-        grad(lambda x: weighted_sum(grad(lambda y: case.loss(y) ** 2)(x).values()))(case.tensors())
+        grad(lambda x: weighted_sum(grad(lambda y: any_case.loss(y) ** 2)(x).values()))(any_case.tensors())
 
 
 def refused():
     return pytest.raises(RuntimeError, match=r"forward-mode.*sidelong\.reference")
 
 
-def test_forward_mode_transforms_are_refused(case):
-    tensors = case.tensors()
+def test_forward_mode_transforms_are_refused(any_case):
+    tensors = any_case.tensors()
     for transform in (lambda f: lambda x: jvp(f, (x,), (x,)), jacfwd, lambda f: jacfwd(grad(f))):
         with refused():
-            transform(case.loss)(tensors)
+            transform(any_case.loss)(tensors)
 
 
 @pytest.mark.parametrize("grad_mode", [False, True])
 @pytest.mark.parametrize("requires_grad", [False, True])
-def test_a_tangent_in_any_tensor_is_refused(case, grad_mode, requires_grad):
-    tensors = case.tensors(requires_grad=requires_grad)
-    expected = case.ours(tensors)
+def test_a_tangent_in_any_tensor_is_refused(any_case, grad_mode, requires_grad):
+    tensors = any_case.tensors(requires_grad=requires_grad)
+    expected = any_case.ours(tensors)
     with forward_ad.dual_level(), torch.set_grad_enabled(grad_mode):
-        torch.testing.assert_close(case.ours(tensors), expected)
+        torch.testing.assert_close(any_case.ours(tensors), expected)
         for name, x in tensors.items():
             with refused():
-                case.ours(tensors | {name: forward_ad.make_dual(x, torch.ones_like(x))})
+                any_case.ours(tensors | {name: forward_ad.make_dual(x, torch.ones_like(x))})
 
 
 def test_a_tangent_in_the_incoming_gradient_is_refused(case):

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "matrix_product.h"
 #include "record.h"
 
 namespace sidelong::adapter {
@@ -116,6 +117,7 @@ std::optional<TensorView> output_view_of(const OptionalTensor& tensor) {
 
 void run(const Tensor& beside, const Options& options, const std::function<Plan(const Context&)>& plan_for) {
   Context context{.deterministic = options.deterministic, .kernel = options.kernel, .allow_tf32 = options.allow_tf32};
+  context.matrix_product = matrix_product;
   if (beside.is_cuda()) {
     context.stream = current_stream(beside.get_device_index());
   } else {
@@ -126,7 +128,7 @@ void run(const Tensor& beside, const Options& options, const std::function<Plan(
   if (plan.workspace_bytes() == 0) return plan.run();
   // PyTorch's allocator reuses memory in stream order, so this may be freed right after the launch.
   const Tensor workspace = new_bytes(beside, static_cast<std::int64_t>(plan.workspace_bytes()));
-  plan.run({static_cast<std::byte*>(workspace.data_ptr()), plan.workspace_bytes()});
+  plan.run({static_cast<std::byte*>(output_view_of(workspace).data), plan.workspace_bytes()});
 }
 
 void remember_refusal(const std::invalid_argument& refusal) { refusal_of_thread = refusal.what(); }

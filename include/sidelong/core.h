@@ -53,6 +53,11 @@ struct TensorView {
 // Calls body(0) to body(count - 1), on any threads and in any order, and returns when all have returned.
 using ParallelFor = std::function<void(int count, const std::function<void(int)>& body)>;
 
+// Writes c = a b, for matrices or for batches of them (rank 2 or 3), with sums in float32. One of each matrix's strides
+// is 1. All three have one float type, except that on a GPU c may be float32. There the work must go on the context's
+// stream. On a CPU it may also be called from the bodies of parallel_for, and should then stay on its thread.
+using MatrixProduct = std::function<void(const TensorView& a, const TensorView& b, const TensorView& c)>;
+
 // Where and how a call runs.
 struct Context {
   void* stream = nullptr;      // GPU: a cudaStream_t of the tensors' device
@@ -63,6 +68,7 @@ struct Context {
   bool allow_tf32 = false;     // GPU: matrix products may round float32 operands to 11 bits
   // If not 0, plan for a GPU of this compute capability (90 for 9.0), wherever the tensors are. The plan cannot run.
   int described_gpu = 0;
+  MatrixProduct matrix_product{};  // the pair layers need it; cuBLAS or oneDNN serves
 };
 
 // Scratch memory on the tensors' device, with any contents and alignment. Each operation reports its size.
@@ -71,13 +77,13 @@ using Workspace = std::span<std::byte>;
 // One pass of an operation, checked and planned on the host: its kernels, their schedules and the workspace's layout.
 // It holds the tensors' addresses and a copy of the context, and may be run any number of times.
 //
-// Each pass has a function `plan_X`. `X_workspace` and `X` take the same arguments, and each plans anew.
+// Each pass has a function `plan_X`. Where there are also `X_workspace` and `X`, each of them plans anew.
 class Plan {
  public:
   struct Pass;  // private to the library
   explicit Plan(std::shared_ptr<const Pass> pass) : pass_(std::move(pass)) {}
 
-  // A name from available_kernels().
+  // A name from available_kernels(), or "rows" (see pair_layers.h).
   std::string_view family() const;
   // Every kernel that run() starts, in order, as "name<variant>". The names may change between releases.
   std::vector<std::string> kernels() const;

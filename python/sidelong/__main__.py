@@ -10,16 +10,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if missing:
         raise SystemExit(f"The sidelong command needs {', '.join(missing)}: pip install 'sidelong[cli]'")
     from sidelong._cli import demo, draw, info
-    from sidelong._cli.bench import edges, models, pair_attention, residual, softmax
+    from sidelong._cli.bench import edges, layers, models, pair_attention, residual, softmax
     from sidelong._cli.failures import explained
 
     parser = argparse.ArgumentParser("sidelong", description="Fused attention kernels for Hopper GPUs and CPUs.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    demo.configure(commands.add_parser("demo", help="train triangle attention on a real protein, beside PyTorch"))
+    demo.configure(commands.add_parser("demo", help="train pair blocks on a real protein, beside PyTorch"))
     info.configure(commands.add_parser("info", help="print the build, the devices and their kernels"))
     bench = commands.add_parser("bench", help="check and time an operation beside its peers")
     operations = bench.add_subparsers(required=True, metavar="operation")
     pair_attention.configure(operations.add_parser("pair-attention", help="pair-biased attention"))
+    layers.configure(operations.add_parser("layers", help="the pair layers and their block"))
     softmax.configure(operations.add_parser("softmax", help="masked softmax"))
     residual.configure(operations.add_parser("residual", help="the residual epilogue"))
     edges.configure(operations.add_parser("edges", help="attention over edges"))

@@ -11,6 +11,7 @@ from typing import Any
 
 from sidelong import _edges_autograd as edges
 from sidelong import _pair_attention_autograd as pair
+from sidelong import _pair_layers_autograd as layers
 from sidelong._operators import Pass
 
 _COUNTER = "torch.utils.flop_counter"
@@ -29,6 +30,32 @@ def _pair_attention_backward(tensors: pair.BackwardInputs, options: pair.Options
     needs_weight_gradient = any(name in wanted for name in ("q", "k", "pair_bias", "key_mask"))
     needs_scores = needs_weight_gradient or "v" in wanted
     return (needs_scores + needs_weight_gradient + sum(name in wanted for name in "qkv")) * _pair_product(tensors)
+
+
+def _layer_products(tensors: Any, options: layers.Options) -> tuple[dict[str, int], int]:
+    """Those of each projection, by its weight's field, and one product over the third token."""
+    pairs = tensors.z.shape[:-1].numel()
+    weights = {field: getattr(tensors, field) for field in layers.PARAMETERS}
+    projections = {field: 2 * pairs * w.numel() for field, w in weights.items() if w is not None and w.dim() == 2}
+    is_triangle = options.layer.startswith("triangle")
+    return projections, 2 * pairs * tensors.z.shape[1] * layers.hidden_of(tensors, options) if is_triangle else 0
+
+
+def _pair_layer(tensors: layers.Inputs, options: layers.Options, _: bool) -> int:
+    projections, over_tokens = _layer_products(tensors, options)
+    return sum(projections.values()) + over_tokens * (2 if options.layer == "triangle_attention" else 1)
+
+
+def _pair_layer_backward(tensors: layers.BackwardInputs, options: layers.Options, wanted: list[str]) -> int:
+    """What the plain formula's backward pass takes. The projections that the kernels make again are left out."""
+    projections, over_tokens = _layer_products(tensors, options)
+    total = sum(count for field, count in projections.items() if field in wanted)
+    output = layers.fields_of(options.layer, "output") if options.layer != "pair_bias" else ()
+    if any(field not in output for field in wanted):
+        needs_normed = any(field in wanted for field in ("z", *layers.PARAMETERS[:2]))
+        total += sum(count for field, count in projections.items() if needs_normed or field in output)
+        total += over_tokens * (5 if options.layer == "triangle_attention" else 2)
+    return total
 
 
 def _edge_product(tensors: edges.Inputs | edges.BackwardInputs, options: edges.Options) -> int:
@@ -51,6 +78,8 @@ def _edge_operation_backward(tensors: edges.BackwardInputs, options: edges.Optio
 _FORMULAS: dict[Pass[Any], Callable[..., int]] = {
     pair.forward: _pair_attention,
     pair.backward: _pair_attention_backward,
+    layers.forward: _pair_layer,
+    layers.backward: _pair_layer_backward,
     edges.forward: _edge_operation,
     edges.backward: _edge_operation_backward,
 }

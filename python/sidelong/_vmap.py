@@ -12,6 +12,7 @@ from torch.nn.functional import layer_norm, rms_norm
 
 from sidelong import _edges_autograd as edges
 from sidelong import _pair_attention_autograd as pair
+from sidelong import _pair_layers_autograd as layers
 from sidelong import _residual_autograd as residual
 from sidelong import _softmax_autograd as softmax
 from sidelong._pair_attention import merge_batch, merge_broadcast_batch
@@ -82,6 +83,43 @@ def _pair_attention_backward(
     if mask is not None and grads.key_mask is not None:
         grads = grads._replace(key_mask=as_unmapped(grads.key_mask, mask, pair.mask_gradient_shape(q.shape[1:], keys)))
     return grads
+
+
+# The pair layers: the mapped axis joins the batch. The library has one set of weights for a call, and sums their
+# gradients, so samples that have their own weights, or want their own gradients of them, take a call each. What a
+# folded call would save cannot be split by sample, so nothing is saved, and the backward pass makes it again.
+
+
+def _run_layer(each: Any, size: int, tensors: Any, can_fold: bool, *options: Any) -> Any:
+    def run(pick: Any) -> Any:
+        picked = (None if tensor is None else pick(name, tensor) for name, tensor in tensors._asdict().items())
+        return each.through_operator(tensors._make(picked), *options)
+
+    if not can_fold or any(_is_mapped(getattr(tensors, field)) for field in layers.PARAMETERS):
+        samples = [run(lambda _, tensor, i=i: _for_all(tensor, size)[i]) for i in range(size)]
+        return samples[0]._make(None if x[0] is None else torch.stack(x) for x in zip(*samples, strict=True))
+
+    batch = tensors.z.shape[1]
+
+    def fold(name: str, tensor: Tensor) -> Tensor:
+        if name in layers.PARAMETERS:
+            return tensor[0]
+        tensor = _to_rank(tensor, 4 if name == "mask" else 5)
+        return tensor.expand(size, batch, *tensor.shape[2:]).flatten(0, 1)
+
+    return _unfold_batch(run(fold), torch.Size([size, batch]))
+
+
+@layers.forward.register_vmap
+def _pair_layer(size: int, tensors: layers.Inputs, options: layers.Options, saves: bool) -> layers.Outputs:
+    return _run_layer(layers.forward, size, tensors, True, options, False)
+
+
+@layers.backward.register_vmap
+def _pair_layer_backward(
+    size: int, tensors: layers.BackwardInputs, options: layers.Options, wanted: list[str]
+) -> layers.BackwardOutputs:
+    return _run_layer(layers.backward, size, tensors._replace(saved=None), wanted == ["z"], options, wanted)
 
 
 # Softmax: the mapped axis is one more leading axis. It must not stand for the queries' axis of a single row.

@@ -6,8 +6,10 @@ from functools import reduce
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, pad, rms_norm
+from torch.nn.functional import layer_norm, linear, pad, relu, rms_norm, silu
 
+from sidelong._affine import Affine, Norm, split_affine
+from sidelong._arguments import autocast, autocast_type
 from sidelong._edge_order import Edges
 
 __all__ = [
@@ -17,9 +19,13 @@ __all__ = [
     "edge_softmax_sum",
     "edge_sum",
     "pair_attention",
+    "pair_bias",
     "residual_add",
     "residual_norm",
     "softmax",
+    "transition",
+    "triangle_attention",
+    "triangle_multiplication",
 ]
 
 
@@ -61,6 +67,118 @@ def pair_attention(
         return out
     lse = logits.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1, keepdim=True)
     return out, sum(offsets, lse).masked_fill(sees_nothing, -math.inf).squeeze(-1)
+
+
+def _norm(x: Tensor, norm: Norm, eps: float, rms: bool) -> Tensor:
+    weight, bias = split_affine(norm)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    normed = (rms_norm if rms else layer_norm)(wide, x.shape[-1:], eps=eps)
+    normed = normed if weight is None else normed * weight
+    normed = (normed if bias is None else normed + bias).to(wide.dtype)
+    return normed.to(x.dtype) if (dtype := autocast_type(x)) is None else autocast(normed, dtype)
+
+
+def _linear(x: Tensor, affine: Affine) -> Tensor:
+    weight, bias = split_affine(affine)
+    return linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else (x * mask[..., None]).to(x.dtype)
+
+
+def _finish(z: Tensor, update: Tensor, dropout_scale: Tensor | None, residual: bool, inplace: bool) -> Tensor:
+    scaled = update if dropout_scale is None else update * dropout_scale
+    if inplace:
+        return z.add_(scaled)
+    return (z + scaled).to(z.dtype) if residual else scaled.to(update.dtype)
+
+
+def triangle_multiplication(
+    z: Tensor,
+    mask: Tensor | None = None,
+    *,
+    direction: str,
+    norm_in: Norm,
+    a: Affine,
+    a_gate: Affine,
+    b: Affine,
+    b_gate: Affine,
+    norm_out: Norm,
+    output: Affine,
+    output_gate: Affine,
+    eps: float = 1e-5,
+    rms: bool = False,
+    dropout_scale: Tensor | None = None,
+    residual: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    """What `sidelong.triangle_multiplication` computes."""
+    x = _norm(z, norm_in, eps, rms)
+    left, right = (_masked(_linear(x, p) * _linear(x, g).sigmoid(), mask) for p, g in ((a, a_gate), (b, b_gate)))
+    y = torch.einsum("...ikc,...jkc->...ijc" if direction == "outgoing" else "...kic,...kjc->...ijc", left, right)
+    update = _linear(_norm(y, norm_out, eps, rms), output) * _linear(x, output_gate).sigmoid()
+    return _finish(z, update, dropout_scale, residual, inplace)
+
+
+def triangle_attention(
+    z: Tensor,
+    mask: Tensor | None = None,
+    *,
+    node: str,
+    norm: Norm,
+    query: Affine,
+    key: Affine,
+    value: Affine,
+    gate: Affine,
+    pair_bias: Affine,
+    output: Affine,
+    transpose_bias: bool = True,
+    empty: str = "zero",
+    eps: float = 1e-5,
+    rms: bool = False,
+    dropout_scale: Tensor | None = None,
+    residual: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    """What `sidelong.triangle_attention` computes."""
+    x = _norm(z, norm, eps, rms)
+    bias = _linear(x, pair_bias).movedim(-1, -3)
+    if node == "ending":
+        x, mask, bias = x.transpose(-2, -3), None if mask is None else mask.mT, bias.mT if transpose_bias else bias
+    q, k, v, g = (
+        _linear(x, w).unflatten(-1, (bias.shape[-3], -1)).transpose(-2, -3) for w in (query, key, value, gate)
+    )
+    key_mask = None if mask is None else mask.bool()[..., None, None, :]
+    attended = pair_attention(q, k, v, bias.unsqueeze(-4), key_mask, gate=g, empty=empty)
+    assert isinstance(attended, Tensor)
+    update = _linear(attended.transpose(-2, -3).flatten(-2), output)
+    return _finish(z, update.transpose(-2, -3) if node == "ending" else update, dropout_scale, residual, inplace)
+
+
+def transition(
+    z: Tensor,
+    mask: Tensor | None = None,
+    *,
+    norm: Norm,
+    hidden: Affine,
+    gate: Affine | None,
+    output: Affine,
+    eps: float = 1e-5,
+    rms: bool = False,
+    dropout_scale: Tensor | None = None,
+    residual: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    """What `sidelong.transition` computes."""
+    x = _norm(z, norm, eps, rms)
+    h = relu(_linear(x, hidden)) if gate is None else silu(_linear(x, gate)) * _linear(x, hidden)
+    return _finish(z, _masked(_linear(h, output), mask), dropout_scale, residual, inplace)
+
+
+def pair_bias(z: Tensor, *, norm: Norm, projection: Affine, eps: float = 1e-5, rms: bool = False) -> Tensor:
+    """What `sidelong.pair_bias` computes."""
+    return _linear(_norm(z, norm, eps, rms), projection).movedim(-1, -3)
 
 
 def softmax(

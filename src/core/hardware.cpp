@@ -8,7 +8,7 @@
 namespace sidelong {
 
 std::string_view name_of(Family family) {
-  constexpr std::array kNames = {"baseline", "avx2", "avx512", "sm80", "sm90"};
+  constexpr std::array kNames = {"baseline", "avx2", "avx512", "sm80", "sm90", "rows"};
   return kNames.at(static_cast<std::size_t>(family));
 }
 

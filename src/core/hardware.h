@@ -11,8 +11,9 @@
 namespace sidelong {
 
 // The CPU levels come first, in ascending order: a processor that runs one runs those before it. kSm80 runs on every
-// GPU from compute capability 8.0, and kSm90 on those with wgmma.
-enum class Family : std::uint8_t { kBaseline, kAvx2, kAvx512, kSm80, kSm90 };
+// GPU from compute capability 8.0, and kSm90 on those with wgmma. kRows is no hardware's own: it is a pair layer's
+// path on any GPU that has no fused kernels for the call.
+enum class Family : std::uint8_t { kBaseline, kAvx2, kAvx512, kSm80, kSm90, kRows };
 
 inline bool is_gpu(Family family) { return family >= Family::kSm80; }
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from sidelong._cli.measure import peak_bytes
-from sidelong.compat import cuequivariance
-from sidelong.compat.cuequivariance import triangle_attention
+from sidelong.compat.cuequivariance import _attention, triangle_attention
 from support import Backend, differentiate, widen
 from support.pair_attention import check, make_inputs, random_grads
 
@@ -58,7 +57,7 @@ def test_output_and_gradients(each_device, mask_type):
 @pytest.mark.parametrize("scale", [None, -0.2])
 def test_aux_is_the_formula(each_device, masking, scale, monkeypatch):
     inputs = their_inputs(each_device, masking, keys=40) | {"scale": scale}
-    monkeypatch.setattr(cuequivariance, "_SCORES_AT_ONCE", 2 * (2 * 2 * 70 * 40))  # two rows, then one
+    monkeypatch.setattr(_attention, "_SCORES_AT_ONCE", 2 * (2 * 2 * 70 * 40))  # two rows, then one
     inputs["q"].requires_grad_()
     found = triangle_attention(**inputs, return_aux=True)
     assert [x.requires_grad for x in found] == [True, False, False]
@@ -69,7 +68,7 @@ def test_aux_is_the_formula(each_device, masking, scale, monkeypatch):
 def test_the_maximum_holds_few_scores(each_device, monkeypatch):
     q = each_device.randn(1, 64, 1, 256, 8)
     bias = each_device.randn(1, 1, 1, 256, 256)
-    monkeypatch.setattr(cuequivariance, "_SCORES_AT_ONCE", 2 * bias.numel())
+    monkeypatch.setattr(_attention, "_SCORES_AT_ONCE", 2 * bias.numel())
     triangle_attention(q, q, q, bias, return_aux=True)  # a GPU's first product allocates a workspace
     peak = peak_bytes(lambda: triangle_attention(q, q, q, bias, return_aux=True), q.device)
     assert peak < 4 * 64 * bias.numel() / 4

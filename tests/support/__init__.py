@@ -17,6 +17,11 @@ class Backend:
         """A GPU's family on the CPU; see reaches.py."""
         return self.device == "cpu" and self.kernel.startswith("sm")
 
+    @property
+    def layer_width(self):
+        """For a test of the pair layers that is not about widths: one that a GPU is tuned for, or a quick one."""
+        return 64 if self.device == "cuda" else 16
+
     def randn(self, *shape, dtype=None):
         return torch.randn(shape, device=self.device).to(dtype or self.dtype)
 

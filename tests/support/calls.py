@@ -9,9 +9,17 @@ from unittest.mock import patch
 import torch
 
 import sidelong
-from sidelong import _edges_autograd, _library, _pair_attention_autograd, _residual_autograd, _softmax_autograd
+from sidelong import (
+    _edges_autograd,
+    _library,
+    _pair_attention_autograd,
+    _pair_layers_autograd,
+    _residual_autograd,
+    _softmax_autograd,
+)
 from sidelong._cli.bench.contest import check_results
 from sidelong._operators import unwrapped
+from support import layers
 
 POINTS, NEIGHBORS, HEADS, DIM = 7, 4, 2, 8
 POINT, SCORE, EDGE = (POINTS, HEADS, DIM), (POINTS, NEIGHBORS, HEADS), (POINTS, NEIGHBORS, HEADS, DIM)
@@ -32,6 +40,14 @@ def _attend(ops, _, **x):
 
 def _normalize(rms):
     return lambda ops, _, x, y, offset, **norm: ops.residual_norm([x, y, offset], [1.0, 0.5, 2.0], **norm, rms=rms)
+
+
+def _layer(layer):
+    def call(ops, _, z, **weights):
+        small = {name: x / 4 if x.layout == torch.strided and not x.is_nested else x for name, x in weights.items()}
+        return layers.run(ops, layer, z=z, **small)
+
+    return {"z": (2, 5, 5, DIM), **layers.weight_shapes(layer, DIM)}, call
 
 
 def _over_edges(operation):
@@ -60,16 +76,25 @@ CALLS = {
     ),
 }
 
+# Under vmap these take a call for each sample that has weights of its own, so tests/pair_layers has their tests of it.
+LAYER_CALLS = {
+    "triangle_multiplication": _layer("incoming"),
+    "triangle_attention": _layer("ending"),
+    "transition": _layer("swiglu"),
+    "pair_bias": _layer("bias"),
+}
+ALL_CALLS = CALLS | LAYER_CALLS
+
 
 @dataclass
 class Case:
-    """One of CALLS on a backend. Its functions take a dict of tensors."""
+    """One of ALL_CALLS on a backend. Its functions take a dict of tensors."""
 
     name: str
     backend: Any
 
     def __post_init__(self):
-        self.shapes, self.function = CALLS[self.name]
+        self.shapes, self.function = ALL_CALLS[self.name]
         self.index = torch.randint(-1, POINTS, (POINTS, NEIGHBORS), device=self.backend.device)
         self.edges = sidelong.Edges.from_neighbors(self.index, POINTS)
 
@@ -129,6 +154,12 @@ def library_calls():
         return _library.call(function, *arguments)
 
     with ExitStack() as stack:
-        for module in (_edges_autograd, _pair_attention_autograd, _residual_autograd, _softmax_autograd):
+        for module in (
+            _edges_autograd,
+            _pair_attention_autograd,
+            _pair_layers_autograd,
+            _residual_autograd,
+            _softmax_autograd,
+        ):
             stack.enter_context(patch.object(module, "call", record))
         yield calls

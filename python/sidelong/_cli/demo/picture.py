@@ -7,11 +7,11 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from sidelong._cli.demo.protein import CREDIT, Example
+from sidelong._cli.demo.protein import Example
 
 
-def save_picture(example: Example, predicted: Tensor, path: Path) -> None:
-    residues = int(example.real[0].sum())
+def save_picture(example: Example, predicted: Tensor, credit: str, path: Path) -> None:
+    tokens = int(example.real[0].sum())
     maps = {
         "True": example.distances,
         "Given": example.distances.where(example.given, torch.nan),
@@ -22,8 +22,8 @@ def save_picture(example: Example, predicted: Tensor, path: Path) -> None:
     colours = colormaps["viridis_r"].with_extremes(bad="white")
     farthest = float(example.distances.max())
     for each, (title, distances) in zip(axes, maps.items(), strict=True):
-        image = each.imshow(distances[:residues, :residues].cpu().numpy(), colours, vmin=0, vmax=farthest)
-        each.set(title=title, xlabel="residue")
+        image = each.imshow(distances[:tokens, :tokens].cpu().numpy(), colours, vmin=0, vmax=farthest)
+        each.set(title=title, xlabel="token")
     figure.colorbar(image, ax=axes, label="distance (Å)", shrink=0.8)
-    figure.supxlabel(CREDIT, fontsize="small")
+    figure.supxlabel(credit, fontsize="small", parse_math=False)
     figure.savefig(path, dpi=150)

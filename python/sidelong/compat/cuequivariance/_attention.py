@@ -7,8 +7,6 @@ from sidelong._arguments import autocast_type, check_tensors
 from sidelong._pair_attention import Empty, pair_attention
 from sidelong.compat._bias import as_pair_bias
 
-__all__ = ["triangle_attention"]
-
 _HIDDEN_LOGIT = -1e9  # cuEquivariance's logit for a masked key
 _SCORES_AT_ONCE = 1 << 25  # 128 MiB: enough to fill a GPU
 

@@ -1,0 +1,224 @@
+"""The pair layers: the public functions, and the shapes that they accept."""
+
+from collections.abc import Callable
+from inspect import signature
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from sidelong import _kernels
+from sidelong._affine import Affine, Norm, split_affine
+from sidelong._arguments import are_dense, autocast_type, check_number, check_tensors, needs_grad, refuse_tensor
+from sidelong._pair_attention import Empty
+from sidelong._pair_layers_autograd import AFFINES, Inputs, Options, Outputs, forward, library_arguments
+
+Direction = Literal["outgoing", "incoming"]
+Node = Literal["starting", "ending"]
+
+_CHOICES = {"direction": ("outgoing", "incoming"), "node": ("starting", "ending"), "empty": ("zero", "mean")}
+
+
+def triangle_multiplication(
+    z: Tensor,
+    mask: Tensor | None = None,
+    *,
+    direction: Direction,
+    norm_in: Norm,
+    a: Affine,
+    a_gate: Affine,
+    b: Affine,
+    b_gate: Affine,
+    norm_out: Norm,
+    output: Affine,
+    output_gate: Affine,
+    eps: float = 1e-5,
+    rms: bool = False,
+    dropout_scale: Tensor | None = None,
+    residual: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    """AlphaFold's triangle multiplicative update. Each norm or linear map is a weight, or `(weight, bias)`.
+
+    Args:
+        z: `[*batch, n, n, width]`, in float16, bfloat16 or float32, with any strides.
+        mask: `[*batch, n, n]`, where an axis may be 1. It multiplies `a` and `b`.
+        direction: Outgoing sums `a[i, k] * b[j, k]` over `k`, and incoming `a[k, i] * b[k, j]`.
+        norm_in: `[width]`.
+        a: `[hidden, width]`, as are `a_gate`, `b` and `b_gate`.
+        norm_out: `[hidden]`.
+        output: `[width, hidden]`.
+        output_gate: `[width, width]`.
+        eps: Of the norms.
+        rms: The norms are RMSNorm; by default LayerNorm.
+        dropout_scale: Broadcasts to `z`, and multiplies the update.
+        residual: Return `z` plus the update, in `z`'s type. By default the update alone, in autocast's type.
+        inplace: Add the update into `z`, and return that. No gradient may be wanted.
+    """
+    return _run("triangle_multiplication", locals())
+
+
+def triangle_attention(
+    z: Tensor,
+    mask: Tensor | None = None,
+    *,
+    node: Node,
+    norm: Norm,
+    query: Affine,
+    key: Affine,
+    value: Affine,
+    gate: Affine,
+    pair_bias: Affine,
+    output: Affine,
+    transpose_bias: bool = True,
+    empty: Empty = "zero",
+    eps: float = 1e-5,
+    rms: bool = False,
+    dropout_scale: Tensor | None = None,
+    residual: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    """AlphaFold's triangle attention, with its norm and projections. `triangle_multiplication` has the other arguments.
+
+    Args:
+        mask: `[*batch, n, n]`. A pair where it is zero is hidden as a key.
+        node: Around the starting node a pair attends along its row, and around the ending node along its column.
+        norm: `[width]`.
+        query: `[heads * dim, width]`, as are `key`, `value` and `gate`.
+        pair_bias: `[heads, width]`.
+        output: `[width, heads * dim]`.
+        transpose_bias: Whether the ending node transposes the bias with `z`. OpenFold3's does not.
+        empty: What a query gets when all its keys are hidden: zeros, or the mean of the values.
+    """
+    return _run("triangle_attention", locals())
+
+
+def transition(
+    z: Tensor,
+    mask: Tensor | None = None,
+    *,
+    norm: Norm,
+    hidden: Affine,
+    gate: Affine | None,
+    output: Affine,
+    eps: float = 1e-5,
+    rms: bool = False,
+    dropout_scale: Tensor | None = None,
+    residual: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    """A norm and a feed-forward layer. `triangle_multiplication` has the other arguments.
+
+    Args:
+        z: `[..., width]`, so it serves a single or an MSA representation too.
+        mask: `[...]`. It multiplies the update.
+        norm: `[width]`.
+        hidden: `[hidden, width]`.
+        gate: `[hidden, width]`, for `silu(gate(x)) * hidden(x)`; or None, for `relu(hidden(x))`.
+        output: `[width, hidden]`.
+    """
+    return _run("transition", locals())
+
+
+def pair_bias(z: Tensor, *, norm: Norm, projection: Affine, eps: float = 1e-5, rms: bool = False) -> Tensor:
+    """The bias that single and diffusion attention take from the pairs: `[*batch, heads, rows, columns]`.
+
+    Args:
+        z: `[*batch, rows, columns, width]`.
+        norm: `[width]`.
+        projection: `[heads, width]`.
+    """
+    return _run("pair_bias", locals())
+
+
+def _run(layer: str, arguments: dict[str, Any]) -> Tensor:
+    z: Tensor = arguments["z"]
+    tensors, options = _prepare(layer, arguments)
+    saves = needs_grad(*tensors)
+    if not arguments.get("inplace"):
+        (out,) = forward(tensors, options, saves)
+        return out if z.dim() == 4 else out.view(*z.shape[:-3], *out.shape[max(1, 4 - z.dim()) :])
+    if saves:
+        raise ValueError(
+            f"{layer}: inplace must be False while a gradient is wanted, got True; call it under torch.no_grad()"
+        )
+    if z.numel() != 0 and any(step == 0 and size > 1 for step, size in zip(z.stride(), z.shape, strict=True)):
+        raise ValueError(f"{layer}: z must not be expanded, as it is written, got strides {list(z.stride())}")
+    forward.into(Outputs(tensors.z, None), tensors, options, False)
+    # Batch axes that cannot merge were copied. Otherwise this copies z onto itself, which PyTorch skips.
+    return z.copy_(tensors.z.view_as(z)) if z.dim() > 4 else z
+
+
+def _prepare(layer: str, arguments: dict[str, Any]) -> tuple[Inputs, Options]:
+    z, mask, dropout_scale = arguments["z"], arguments.get("mask"), arguments.get("dropout_scale")
+    parameters = [each for name in AFFINES[layer] for each in split_affine(arguments[name])]
+    if not are_dense((z,), (mask, dropout_scale, *parameters)):
+        _refuse_tensors(layer, arguments)
+    check_number(layer, "eps", arguments["eps"])
+    for name, choices in _CHOICES.items():
+        if name in arguments and arguments[name] not in choices:
+            raise ValueError(f"{layer}: {name} must be {choices[0]!r} or {choices[1]!r}, got {arguments[name]!r}")
+    if z.dim() < (1 if layer == "transition" else 3):
+        axes = "..., width" if layer == "transition" else "*batch, rows, columns, width"
+        raise ValueError(f"{layer}: z must have shape [{axes}], got {list(z.shape)}")
+
+    if mask is not None:
+        if mask.dim() != z.dim() - 1:  # a mask of tokens would broadcast, and hide the wrong pairs
+            raise ValueError(
+                f"{layer}: mask must have z's axes but the last, {list(z.shape[:-1])}, got {list(mask.shape)}"
+            )
+        if layer == "triangle_attention":
+            mask = mask.bool()
+        elif mask.dtype not in (torch.bool, torch.float32, torch.bfloat16, torch.float16):
+            mask = mask.float()
+    if z.dim() > 4:
+        mask = _merge_batch(layer, "mask", mask, z.shape[:-1], 2)
+        dropout_scale = _merge_batch(layer, "dropout_scale", dropout_scale, z.shape, 3)
+        z = z.flatten(0, -4)
+    elif z.dim() < 4:
+        z = z[(None,) * (4 - z.dim())]
+
+    options = Options(
+        layer,
+        transposed=arguments.get("direction") == "incoming" or arguments.get("node") == "ending",
+        transpose_bias=bool(arguments.get("transpose_bias")),
+        empty_is_mean=arguments.get("empty") == "mean",
+        residual=bool(arguments.get("residual") or arguments.get("inplace")),
+        eps=arguments["eps"],
+        rms=bool(arguments["rms"]),
+        product_type=autocast_type(z) or z.dtype,
+        kernel=_kernels.forced,
+    )
+    return Inputs(z, mask, dropout_scale, *parameters), options
+
+
+def _refuse_tensors(layer: str, arguments: dict[str, Any]) -> None:
+    check_tensors(layer, {"z": arguments["z"]}, {name: arguments.get(name) for name in ("mask", "dropout_scale")})
+    for name in AFFINES[layer]:
+        weight, bias = split_affine(arguments[name])
+        if not are_dense((), (weight,)):
+            refuse_tensor(layer, name, weight, "a weight, or (weight, bias)")
+        check_tensors(layer, {}, {f"{name}'s bias": bias})
+
+
+def _merge_batch(layer: str, name: str, factor: Tensor | None, shape: torch.Size, kept: int) -> Tensor | None:
+    """For a factor that broadcasts to `shape`, whose last `kept` axes are not the batch's."""
+    if factor is None:
+        return None
+    own = (1,) * (len(shape) - factor.dim()) + tuple(factor.shape)
+    if len(own) > len(shape) or any(size != 1 and size != full for size, full in zip(own, shape, strict=True)):
+        raise ValueError(f"{layer}: {name} must broadcast to {list(shape)}, got {list(factor.shape)}")
+    return factor.expand(*shape[:-kept], *own[-kept:]).flatten(0, -kept - 1)
+
+
+def _describer(function: Callable[..., Tensor]) -> Callable[..., _kernels.LibraryCall]:
+    def describe(*args: Any, **kwargs: Any) -> _kernels.LibraryCall:
+        bound = signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return _kernels.LibraryCall("pair_layer", library_arguments(*_prepare(function.__name__, bound.arguments)))
+
+    return describe
+
+
+for _function in (triangle_multiplication, triangle_attention, transition, pair_bias):
+    _kernels.describers[_function] = _describer(_function)

@@ -1,0 +1,108 @@
+// Triangle multiplication. The front makes a and b as planes, the library multiplies each channel's two planes, and
+// the tail turns the planes of y into the update. No kernel transposes: the products read and write either order.
+#include "ops/pair_layers/strip.h"
+
+namespace sidelong::layers {
+namespace {
+
+// The planes of a band as a batch of [rows, columns] matrices, one for each channel and entry, or their transposes.
+TensorView as_batch(const Plan& plan, const Matrix& planes, const Band& band, bool transpose = false) {
+  Strided<3> batch{planes.data,
+                   planes.type,
+                   {planes.shape[0] * band.batch, band.rows, band.columns},
+                   {band.rows * band.columns, band.columns, 1}};
+  if (transpose) std::swap(batch.shape[1], batch.shape[2]), std::swap(batch.stride[1], batch.stride[2]);
+  return view_of(batch, plan.problem.device);
+}
+
+// The last band may be shorter than the room for it.
+Matrix for_band(const Matrix& room, const Band& band) {
+  return row_major(room.data, room.type, room.shape[0], band.pairs());
+}
+
+Matrix projected_planes(const Plan& plan, const Strip& strip, Span span) {
+  return plan.problem.input.rows_for(span, strip.planes(plan.buffers.projected, 4 * plan.problem.hidden()));
+}
+
+GatePlanes gate_of(const Plan& plan, const Strip& strip, int values, const Matrix& gated) {
+  const int gates = values == kA ? kAGate : kBGate;
+  return {projected_planes(plan, strip, {values, values}), projected_planes(plan, strip, {gates, gates}), strip.mask(),
+          strip.own_columns(gated)};
+}
+
+// Either of a and b may be absent.
+void front(const Plan& plan, Executor& executor, const Band& band, const Matrix& a, const Matrix& b) {
+  const Span span{a ? kA : kBGate, b ? kB : kAGate};
+  for_each_strip(plan, executor, band, [&](const Strip& strip) {
+    strip.normalize(true);
+    strip.project_to_planes(span, projected_planes(plan, strip, span));
+    if (a) strip.run(gate_of(plan, strip, kA, a));
+    if (b) strip.run(gate_of(plan, strip, kB, b));
+  });
+}
+
+// Leaves the normed y in `hidden`, as planes.
+Update make_update(const Plan& plan, const Strip& strip, const Matrix& y, const Matrix& hidden) {
+  strip.run(NormalizePlanes{plan.problem.normalization, strip.own_columns(y), hidden});
+  Update update = strip.project_hidden(transposed(hidden));
+  update.gates = strip.rows(plan.buffers.projected, plan.problem.width());
+  strip.normalize();
+  strip.project({kOutputGate, kOutputGate}, update.gates);
+  return update;
+}
+
+// A band of y needs all of b but only its own band of a. So once b is made, each band of z may be overwritten.
+void forward(const Plan& plan, Executor& executor) {
+  const Band whole = whole_band(plan.problem);
+  const Matrix& b = plan.planes.b;
+  const bool is_one_band = plan.band_rows == whole.rows;
+  if (!is_one_band) front(plan, executor, whole, {}, b);
+  for (std::int64_t row = 0; row < whole.rows; row += plan.band_rows) {
+    const Band band = plan.band_at(row);
+    const Matrix a = for_band(plan.planes.a, band), y = for_band(plan.planes.y, band);
+    front(plan, executor, band, a, is_one_band ? b : Matrix{});
+    executor.multiply(as_batch(plan, a, band), as_batch(plan, b, whole, true), as_batch(plan, y, band));
+    for_each_strip(plan, executor, band, [&](const Strip& strip) {
+      strip.finish(make_update(plan, strip, y, strip.planes(plan.buffers.hidden, plan.problem.hidden())));
+    });
+  }
+}
+
+void backward(const Plan& plan, Executor& executor) {
+  const Problem& p = plan.problem;
+  const Band whole = whole_band(p);
+  const Matrix &a = plan.planes.a, &b = plan.planes.b;
+  const Planes& grads = plan.grad_planes;
+
+  for_each_strip(plan, executor, whole, [&](const Strip& strip) {
+    const Matrix hidden = strip.planes(plan.buffers.hidden, p.hidden());
+    const Update update = make_update(plan, strip, plan.planes.y, hidden);
+    strip.run(FinishBackward{strip.pairs, update, p.grad_out, strip.own_rows(plan.grad_output_gate)});
+    strip.add_output_gradient(update.values, transposed(hidden));
+    if (!p.needs_input_gradients()) return;
+    strip.multiply(transposed(strip.output_weights()), transposed(update.values), hidden);
+    strip.run(
+        NormalizePlanesBackward{p.normalization, strip.own_columns(plan.planes.y), hidden, strip.own_columns(grads.y)});
+  });
+  if (!p.needs_input_gradients()) return;
+
+  executor.multiply(as_batch(plan, grads.y, whole), as_batch(plan, b, whole), as_batch(plan, grads.a, whole));
+  executor.multiply(as_batch(plan, grads.y, whole, true), as_batch(plan, a, whole), as_batch(plan, grads.b, whole));
+
+  for_each_strip(plan, executor, whole, [&](const Strip& strip) {
+    strip.normalize(true);
+    strip.project_to_planes({kAGate, kBGate}, projected_planes(plan, strip, {kAGate, kBGate}));
+    strip.run(GatePlanesBackward{gate_of(plan, strip, kA, a), strip.own_columns(grads.a)});
+    strip.run(GatePlanesBackward{gate_of(plan, strip, kB, b), strip.own_columns(grads.b)});
+    strip.pass_back({{{kA, kB}, transposed(projected_planes(plan, strip, {kA, kB}))},
+                     {{kOutputGate, kOutputGate}, strip.own_rows(plan.grad_output_gate)}});
+  });
+}
+
+}  // namespace
+
+void run_multiplication(const Plan& plan, Executor& executor) {
+  (plan.problem.is_backward ? backward : forward)(plan, executor);
+}
+
+}  // namespace sidelong::layers

@@ -1,0 +1,154 @@
+#include "ops/pair_layers/plan.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/parallel.h"
+#include "ops/pair_layers/attention_core.h"
+
+namespace sidelong::layers {
+namespace {
+
+// In place, the multiplication holds all of b, and a and y for one band: 1.25 pair tensors with this many bands.
+constexpr int kBandsInPlace = 8;
+// Out of place, bands only keep a large input's workspace in check. Each band reads all of b, or of the bias, again.
+constexpr int kMostBandRows = 1024;
+
+// A CPU's strip should stay in L2, yet be long enough for the library's packing of the weights not to matter. Its
+// planes' stride must not be a power of two, or a column of them would fall into one set of the cache.
+constexpr int kCpuStripPairs = 576;
+// A GPU's should fill the device for longer than its launches take. In place, it is also at most a share of the pairs.
+constexpr int kGpuStripPairs = 1 << 15, kFewestGpuStripPairs = 1 << 13, kStripsInPlace = 32;
+constexpr int kStripMultiple = kPlaneMultiple * kPlaneMultiple;
+
+// `count` in the fewest equal parts of at most `most`, each a multiple of `multiple`.
+std::int64_t even_part(std::int64_t count, std::int64_t most, int multiple) {
+  const std::int64_t parts = std::max<std::int64_t>(1, (count + most - 1) / most);
+  return round_up(std::max<std::int64_t>(1, (count + parts - 1) / parts), multiple);
+}
+
+void divide(Plan& plan, const Hardware& hardware) {
+  const Problem& p = plan.problem;
+  const Band whole = whole_band(p);
+  plan.band_rows = whole.rows;
+  if (!p.has_saved && (p.kind == Kind::kMultiplication || p.kind == Kind::kAttention)) {
+    const std::int64_t most = p.is_in_place ? ceil_div(whole.rows, kBandsInPlace) : kMostBandRows;
+    plan.band_rows = std::min(whole.rows, even_part(whole.rows, most, kPlaneMultiple));
+  }
+  if (is_gpu(hardware.family)) {
+    const std::int64_t share = p.is_in_place ? whole.pairs() / kStripsInPlace : kGpuStripPairs;
+    const std::int64_t most = std::clamp<std::int64_t>(share, kFewestGpuStripPairs, kGpuStripPairs);
+    plan.strip_pairs = even_part(plan.band_at(0).pairs(), most, kStripMultiple);
+  } else {
+    plan.strip_pairs = std::min<std::int64_t>(kCpuStripPairs, round_up(whole.pairs() + 1, kStripMultiple));
+    plan.workers = cpu::count_workers(hardware.threads, ceil_div(whole.pairs(), static_cast<int>(plan.strip_pairs)));
+  }
+}
+
+Matrix reserve(Plan& plan, DataType type, std::int64_t rows, std::int64_t columns) {
+  return row_major(plan.workspace.reserve<std::byte>(rows * columns * size_of(type)), type, rows, columns);
+}
+
+void reserve_stack(Plan& plan, Stack& stack) {
+  if (stack.count == 0) return;
+  const std::int64_t columns = stack.ones_column() + kColumnGroup;
+  stack.folded = reserve(plan, plan.problem.product_type, stack.rows, columns);
+  stack.bias = row_of(reserve(plan, DataType::kFloat32, 1, stack.rows), 0);
+  if (stack.needs_sums()) {
+    stack.sums = rows_of(reserve(plan, DataType::kFloat32, plan.workers * stack.rows, columns), 0, stack.rows);
+  }
+}
+
+void reserve_strip_buffers(Plan& plan) {
+  const Problem& p = plan.problem;
+  const auto take = [&](std::int64_t bytes) {
+    return std::exchange(plan.worker_bytes, plan.worker_bytes + round_up(bytes, kWorkspaceAlignment));
+  };
+  const auto channels = [&](std::int64_t count) {
+    return take(plan.strip_pairs * round_up(count, kColumnGroup) * size_of(p.product_type));
+  };
+  const bool is_attention = p.kind == Kind::kAttention;  // its projections and their result are whole tensors
+  StripBuffers& buffers = plan.buffers;
+  buffers.normed = channels(p.input.ones_column() + kColumnGroup);
+  buffers.mask = take(plan.strip_pairs * size_of(DataType::kFloat32));
+  buffers.projected = channels(is_attention                      ? p.heads()
+                               : p.kind == Kind::kMultiplication ? std::max(4 * p.hidden(), p.width())
+                                                                 : p.input.rows);
+  buffers.hidden = channels(is_attention ? 0 : p.hidden());
+  buffers.update = channels(p.output.rows);
+  for (std::size_t& grad : buffers.grads) grad = channels(p.grad_z ? p.width() : 0);
+  buffers.partial = take(std::max(p.input.sums.count(), p.output.sums.count()) * size_of(plan.partial_type));
+  plan.worker_memory = plan.workspace.reserve<std::byte>(plan.workers * static_cast<std::int64_t>(plan.worker_bytes));
+}
+
+void reserve_planes(Plan& plan) {
+  const Problem& p = plan.problem;
+  const std::int64_t pairs = whole_band(p).pairs();
+  const auto planes = [&](std::int64_t count) { return reserve(plan, plane_type(p), p.hidden(), count); };
+  const std::int64_t in_band = plan.band_at(0).pairs();
+  plan.planes = p.has_saved ? lay_out_saved(p).planes : Planes{planes(in_band), planes(pairs), planes(in_band)};
+  if (p.is_backward && p.needs_input_gradients()) {
+    plan.grad_planes = {planes(pairs), planes(pairs), planes(pairs)};
+    plan.grad_output_gate = reserve(plan, p.product_type, pairs, p.width());
+  }
+}
+
+void reserve_attention(Plan& plan) {
+  const Problem& p = plan.problem;
+  const auto tensors = [&](DataType bias_type) {
+    const std::int64_t in_band = plan.band_at(0).pairs();
+    return AttentionTensors{reserve(plan, p.product_type, in_band, 4 * p.hidden()),
+                            reserve(plan, p.product_type, in_band, p.hidden()),
+                            bias_at(reserve(plan, bias_type, whole_band(p).pairs(), p.heads()).data, bias_type, p)};
+  };
+  plan.attention = p.has_saved ? lay_out_saved(p).attention : tensors(p.product_type);
+  if (p.is_backward && !p.needs_input_gradients()) return;
+  if (p.is_backward) plan.grad_attention = tensors(DataType::kFloat32);
+  for (std::int64_t row = 0; p.z && row < p.z.shape[1]; row += plan.band_rows) {
+    plan.core_bytes = std::max(plan.core_bytes, plan_core(plan, plan.band_at(row)).workspace_bytes());
+  }
+  plan.core_workspace = plan.workspace.reserve<std::byte>(static_cast<std::int64_t>(plan.core_bytes));
+}
+
+}  // namespace
+
+Band Plan::band_at(std::int64_t first_row) const {
+  const Band whole = whole_band(problem);
+  return {whole.batch, first_row, std::min(band_rows, whole.rows - first_row), whole.columns};
+}
+
+Family choose_family(const Problem& /*problem*/, const Hardware& hardware) {
+  return is_gpu(hardware.family) ? Family::kRows : hardware.family;
+}
+
+Plan plan(const Problem& problem, const Target& target) {
+  const Hardware& hardware = target.hardware();
+  Plan plan{problem, target.context(), choose_family(problem, hardware)};
+  // Forcing sm90 would only make the core refuse what sm80 can run.
+  if (hardware.is_forced && hardware.family != Family::kSm90) plan.context.kernel = name_of(hardware.family);
+  if (is_gpu(hardware.family)) {
+    plan.ones_columns = kPlaneMultiple;
+  } else {
+    plan.partial_type = problem.product_type;
+  }
+  divide(plan, hardware);
+  reserve_stack(plan, plan.problem.input);
+  reserve_stack(plan, plan.problem.output);
+  reserve_strip_buffers(plan);
+  if (problem.kind == Kind::kMultiplication) reserve_planes(plan);
+  if (problem.kind == Kind::kAttention) reserve_attention(plan);
+  return plan;
+}
+
+void locate(Plan& plan, const Scratch& scratch) {
+  for (Stack* stack : {&plan.problem.input, &plan.problem.output}) {
+    scratch.locate(stack->folded, stack->bias, stack->sums);
+  }
+  for (Planes* planes : {&plan.planes, &plan.grad_planes}) scratch.locate(planes->a, planes->b, planes->y);
+  for (AttentionTensors* tensors : {&plan.attention, &plan.grad_attention}) {
+    scratch.locate(tensors->projected, tensors->attended, tensors->bias);
+  }
+  scratch.locate(plan.worker_memory, plan.grad_output_gate, plan.core_workspace);
+}
+
+}  // namespace sidelong::layers

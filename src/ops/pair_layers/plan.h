@@ -1,0 +1,61 @@
+// The sizes of a pass's bands and strips (see pairs.h), and its workspace.
+#pragma once
+
+#include "ops/pair_layers/saved.h"
+#include "ops/target.h"
+
+namespace sidelong::layers {
+
+// One worker's temporaries, each for a strip. They are offsets into its part of the workspace.
+struct StripBuffers {
+  std::size_t normed;     // [n | 1]
+  std::size_t mask;       // the multiplication's
+  std::size_t projected;  // what the input stack makes, and then its gradient
+  std::size_t hidden;     // what the output stack reads, or its gradient
+  std::size_t update;     // what the output stack makes, or its gradient
+  std::size_t grads[2];   // parts of the gradient of n
+  std::size_t partial;    // the strip's part of a stack's sums
+};
+
+struct Plan {
+  Problem problem;
+  Context context;  // for the attention core
+  Family family;
+  WorkspaceLayout workspace{};
+
+  std::int64_t band_rows = 0;
+  std::int64_t strip_pairs = 0;
+  int workers = 1;  // each takes every so-manieth strip through all its kernels
+
+  // How many columns of [n | 1], from the 1 on, the products take.
+  int ones_columns = 1;
+  DataType partial_type = DataType::kFloat32;
+
+  std::byte* worker_memory = nullptr;
+  std::size_t worker_bytes = 0;
+  StripBuffers buffers{};
+
+  // The multiplication. Without `saved`, a and y have room for one band.
+  Planes planes{}, grad_planes{};
+  Matrix grad_output_gate{};  // [pairs, width]
+
+  // Attention. Without `saved`, only the bias has room for more than one band.
+  AttentionTensors attention{}, grad_attention{};
+  std::byte* core_workspace = nullptr;
+  std::size_t core_bytes = 0;
+
+  // The band that starts at a row.
+  Band band_at(std::int64_t first_row) const;
+};
+
+Family choose_family(const Problem& problem, const Hardware& hardware);
+
+Plan plan(const Problem& problem, const Target& target);
+
+// Replaces the plan's placeholders.
+void locate(Plan& plan, const Scratch& scratch);
+
+KernelNames kernels_of(const Plan& plan);
+void run_plan(Plan plan, const Scratch& scratch, const Target& target);
+
+}  // namespace sidelong::layers

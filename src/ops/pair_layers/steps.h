@@ -1,0 +1,170 @@
+// The arguments of the row kernels, which do all that lies between the library's products.
+//
+// A step's work falls into independent units, and a team of threads takes each unit. row_kernels.h has their code,
+// which is the same for a CPU and a GPU. Matrices have a row for each pair, or, as planes, a column.
+#pragma once
+
+#include <variant>
+
+#include "cuda/device.h"
+#include "ops/pair_layers/problem.h"
+
+namespace sidelong::layers {
+
+// How a step divides.
+struct Division {
+  enum class Unit : std::uint8_t {
+    kRow,        // its members take turns along a row
+    kSummedRow,  // the same, and they add up their parts
+    kColumns,    // a vector's worth of columns; its members take turns down them, and add up their parts
+  };
+
+  Unit unit;
+  std::int64_t rows, columns;
+};
+
+// Writes a stack's `folded` and `bias`.
+struct Fold {
+  static constexpr std::string_view kName = "fold_weights";
+  Stack stack;
+
+  Division division() const { return {Division::Unit::kSummedRow, stack.rows, stack.folded.shape[1]}; }
+};
+
+// From a stack's `sums` to the gradients of its projections.
+struct Unfold {
+  static constexpr std::string_view kName = "unfold_gradients";
+  Stack stack;
+
+  Division division() const { return {Division::Unit::kRow, stack.rows, stack.width}; }
+};
+
+// The same to those of its norm.
+struct UnfoldNorm {
+  static constexpr std::string_view kName = "unfold_norm_gradients";
+  Stack stack;
+
+  Division division() const { return {Division::Unit::kColumns, stack.rows, stack.width}; }
+};
+
+// sum = before + term. Either may be absent.
+struct Add {
+  static constexpr std::string_view kName = "add";
+  Matrix before, term, sum;
+
+  Division division() const { return {Division::Unit::kRow, sum.shape[0], sum.shape[1]}; }
+};
+
+// Writes [n | 1] of stack.h, which is all zeros at a pad, and gathers the mask.
+struct Normalize {
+  static constexpr std::string_view kName = "normalize";
+  Pairs pairs;
+  Normalization how;
+  PairTensor z, mask;
+  Matrix normed;
+  Line gathered_mask;
+
+  Division division() const { return {Division::Unit::kSummedRow, pairs.count(), z.shape[3]}; }
+};
+
+// grad_z = `residual`, if that is present, plus the gradient through the norm of the sum of `grads`.
+struct NormalizeBackward {
+  static constexpr std::string_view kName = "normalize_backward";
+  Pairs pairs;
+  Normalization how;
+  PairTensor z, residual, grad_z;
+  Matrix grads[2];
+
+  Division division() const { return {Division::Unit::kSummedRow, pairs.count(), z.shape[3]}; }
+};
+
+struct NormalizePlanes {
+  static constexpr std::string_view kName = "normalize_planes";
+  Normalization how;
+  Matrix y, normed;
+
+  Division division() const { return {Division::Unit::kColumns, y.shape[0], y.shape[1]}; }
+};
+
+struct NormalizePlanesBackward {
+  static constexpr std::string_view kName = "normalize_planes_backward";
+  Normalization how;
+  Matrix y, grad_normed, grad_y;
+
+  Division division() const { return {Division::Unit::kColumns, y.shape[0], y.shape[1]}; }
+};
+
+// gated = values * sigmoid(gates) * mask, as planes.
+struct GatePlanes {
+  static constexpr std::string_view kName = "gate_planes";
+  Matrix values, gates;
+  Line mask;
+  Matrix gated;
+
+  Division division() const { return {Division::Unit::kRow, gates.shape[0], gates.shape[1]}; }
+};
+
+// The gradients replace `gates` and `values`. It needs no values, since it has `gated`.
+struct GatePlanesBackward {
+  static constexpr std::string_view kName = "gate_planes_backward";
+  GatePlanes forward;
+  Matrix grad_gated;
+
+  Division division() const { return forward.division(); }
+};
+
+// hidden = values * silu(gates), or relu(values) if there are no gates.
+struct Activate {
+  static constexpr std::string_view kName = "activate";
+  Matrix values, gates, hidden;
+
+  Division division() const { return {Division::Unit::kRow, values.shape[0], values.shape[1]}; }
+};
+
+// `hidden` comes in as its own gradient, and leaves as its value. The gradients replace `values` and `gates`.
+struct ActivateBackward {
+  static constexpr std::string_view kName = "activate_backward";
+  Activate forward;
+
+  Division division() const { return forward.division(); }
+};
+
+// All but `values` are optional in (values + bias) * sigmoid(gates) * mask * dropout_scale.
+struct Update {
+  Matrix values{}, gates{};
+  Line bias{};
+  PairTensor mask{}, dropout_scale{};
+};
+
+// out = the update, plus `residual` if that is present.
+struct Finish {
+  static constexpr std::string_view kName = "finish";
+  Pairs pairs;
+  Update update;
+  PairTensor residual, out;
+
+  Division division() const { return {Division::Unit::kRow, pairs.count(), update.values.shape[1]}; }
+};
+
+// The values' gradient replaces them. Only the gates' gradient reads them.
+struct FinishBackward {
+  static constexpr std::string_view kName = "finish_backward";
+  Pairs pairs;
+  Update update;
+  PairTensor grad_out;
+  Matrix grad_gates;
+
+  Division division() const { return {Division::Unit::kRow, pairs.count(), update.values.shape[1]}; }
+};
+
+using Step =
+    std::variant<Fold, Unfold, UnfoldNorm, Add, Normalize, NormalizeBackward, NormalizePlanes, NormalizePlanesBackward,
+                 GatePlanes, GatePlanesBackward, Activate, ActivateBackward, Finish, FinishBackward>;
+
+// On the calling thread.
+template <Family Level>
+void run_on_cpu(const Step& step);
+
+void launch(const Step& step, const cuda::Queue& queue);
+
+}  // namespace sidelong::layers

@@ -1,0 +1,124 @@
+#include "ops/pair_layers/strip.h"
+
+#include <algorithm>
+
+#include "cpu/parallel.h"
+
+namespace sidelong::layers {
+
+void Strip::multiply(const Matrix& a, const Matrix& b, const Matrix& c) const {
+  const Device device = plan_.problem.device;
+  executor_.multiply(view_of(a, device), view_of(b, device), view_of(c, device));
+}
+
+Matrix Strip::rows(std::size_t buffer, std::int64_t channels) const {
+  const std::int64_t stride = round_up(channels, kColumnGroup);
+  return columns_of(row_major(address(buffer), plan_.problem.product_type, pairs.count(), stride), 0, channels);
+}
+
+Matrix Strip::planes(std::size_t buffer, std::int64_t channels) const {
+  return row_major(address(buffer), plan_.problem.product_type, channels, pairs.count());
+}
+
+void Strip::normalize(bool gather_mask) const {
+  const Problem& p = plan_.problem;
+  const Matrix padded = rows(plan_.buffers.normed, p.input.folded.shape[1]);
+  run(Normalize{pairs, p.normalization, p.z, p.mask, padded, gather_mask ? mask() : Line{}});
+}
+
+Matrix Strip::normed() const {
+  return rows(plan_.buffers.normed, plan_.problem.input.ones_column() + plan_.ones_columns);
+}
+
+Line Strip::mask() const {
+  return plan_.problem.mask ? Line{address(plan_.buffers.mask), DataType::kFloat32, {pairs.count()}, {1}} : Line{};
+}
+
+Matrix Strip::input_weights(Span span) const {
+  const Stack& input = plan_.problem.input;
+  return columns_of(input.rows_for(span, input.folded), 0, normed().shape[1]);
+}
+
+Matrix Strip::output_weights() const { return columns_of(plan_.problem.output.folded, 0, plan_.problem.hidden()); }
+
+void Strip::project(Span span, const Matrix& to) const { multiply(normed(), transposed(input_weights(span)), to); }
+
+void Strip::project_to_planes(Span span, const Matrix& to) const {
+  multiply(input_weights(span), transposed(normed()), to);
+}
+
+Update Strip::blank_update() const {
+  const Problem& p = plan_.problem;
+  return {.values = rows(plan_.buffers.update, p.width()), .bias = p.output.bias, .dropout_scale = p.dropout_scale};
+}
+
+Update Strip::project_hidden(const Matrix& hidden) const {
+  const Update update = blank_update();
+  multiply(hidden, transposed(output_weights()), update.values);
+  return update;
+}
+
+void Strip::finish(const Update& update) const {
+  const Problem& p = plan_.problem;
+  run(Finish{pairs, update, p.residual ? p.z : PairTensor{}, p.out});
+}
+
+void Strip::add_to_sums(const Stack& stack, Span span, std::int64_t first_column, const Matrix& grad,
+                        const Matrix& input) const {
+  const Matrix own = rows_of(stack.sums, worker_ * stack.rows, stack.rows);
+  const Matrix sums = columns_of(stack.rows_for(span, own), first_column, input.shape[1]);
+  if (is_first_ && plan_.partial_type == sums.type) return multiply(transposed(grad), input, sums);
+  const Matrix partial{address(plan_.buffers.partial),
+                       plan_.partial_type,
+                       {sums.shape[0], sums.shape[1]},
+                       {round_up(sums.shape[1], kColumnGroup), 1}};
+  multiply(transposed(grad), input, partial);
+  run(Add{is_first_ ? Matrix{} : sums, partial, sums});
+}
+
+void Strip::add_output_gradient(const Matrix& grad, const Matrix& hidden) const {
+  const Problem& p = plan_.problem;
+  const Projection& output = p.output.projections[0];
+  if (output.grad_weight || p.output.norm.grad_weight) add_to_sums(p.output, {0, 0}, 0, grad, hidden);
+  if (p.output.needs_bias_sums()) {
+    add_to_sums(p.output, {0, 0}, p.output.ones_column(), grad,
+                columns_of(normed(), p.input.ones_column(), plan_.ones_columns));
+  }
+}
+
+void Strip::pass_back(std::initializer_list<Source> sources) const {
+  const Problem& p = plan_.problem;
+  const Stack& input = p.input;
+  NormalizeBackward step{pairs, p.normalization, p.z, p.residual ? p.grad_out : PairTensor{}, p.grad_z, {}};
+  int index = 0;
+  for (const auto& [span, grad] : sources) {
+    // One product for each run of projections that are not frozen.
+    for (int first = span.first; first <= span.last; ++first) {
+      if (!input.needs_sums(input.projections[first])) continue;
+      Span learning{first, first};
+      while (learning.last < span.last && input.needs_sums(input.projections[learning.last + 1])) ++learning.last;
+      const std::int64_t first_channel = input.first_row_of(learning) - input.first_row_of(span);
+      add_to_sums(input, learning, 0, columns_of(grad, first_channel, input.rows_in(learning)), normed());
+      first = learning.last;
+    }
+    if (p.grad_z) {
+      step.grads[index] = rows(plan_.buffers.grads[index], p.width());
+      multiply(grad, columns_of(input_weights(span), 0, p.width()), step.grads[index++]);
+    }
+  }
+  if (p.grad_z) run(step);
+}
+
+void for_each_strip(const Plan& plan, Executor& executor, const Band& band,
+                    const std::function<void(const Strip&)>& visit) {
+  const std::int64_t size = plan.strip_pairs;
+  const int workers = cpu::count_workers(plan.workers, ceil_div(band.pairs(), static_cast<int>(size)));
+  executor.share(workers, [&](int worker) {
+    for (std::int64_t first = worker * size; first < band.pairs(); first += workers * size) {
+      const Pairs pairs(plan.problem.z, band, first, std::min(size, band.pairs() - first));
+      visit(Strip(plan, executor, pairs, worker, first == worker * size));
+    }
+  });
+}
+
+}  // namespace sidelong::layers
