@@ -215,7 +215,9 @@ def _describer(function: Callable[..., Tensor]) -> Callable[..., _kernels.Librar
     def describe(*args: Any, **kwargs: Any) -> _kernels.LibraryCall:
         bound = signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
-        return _kernels.LibraryCall("pair_layer", library_arguments(*_prepare(function.__name__, bound.arguments)))
+        tensors, options = _prepare(function.__name__, bound.arguments)
+        inplace = bool(bound.arguments.get("inplace"))
+        return _kernels.LibraryCall("pair_layer", library_arguments(tensors, options, inplace))
 
     return describe
 

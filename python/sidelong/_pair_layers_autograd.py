@@ -1,5 +1,6 @@
 """The two passes that serve all four pair layers, on a `z` of four axes."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -142,9 +143,21 @@ def _saved_bytes(tensors: Inputs, options: Options) -> int:
     return sum(round_up(pairs * each, 256) for each in bytes_a_pair)
 
 
-def library_arguments(tensors: Inputs, options: Options) -> tuple[Any, ...]:
-    z, mask, dropout_scale, *parameters = tensors
-    return z, mask, dropout_scale, parameters, *options
+def _with_vector_rows(tensor: Tensor) -> Tensor:
+    """A GPU's fused kernels read channels in 16-byte vectors. A copy that allows it costs less than the other path."""
+    if not tensor.is_cuda or tensor.dim() == 0 or tensor.shape[-1] % 64 != 0:
+        return tensor
+    *steps, last = tensor.stride()
+    if last == 1 and math.gcd(*steps, tensor.data_ptr() // tensor.itemsize) * tensor.itemsize % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def library_arguments(tensors: Inputs, options: Options, inplace: bool = False) -> tuple[Any, ...]:
+    z, mask, scale, *parameters = tensors
+    if scale is not None and scale.stride()[-1:] != (0,):
+        scale = _with_vector_rows(scale)
+    return z if inplace else _with_vector_rows(z), mask, scale, parameters, *options
 
 
 def _allows_tf32(options: Options) -> bool:
@@ -160,7 +173,7 @@ def _allocate(tensors: Inputs, options: Options, saves: bool, *, for_backward: b
 
 
 def _launch(outputs: Outputs, tensors: Inputs, options: Options, saves: bool) -> None:
-    call(_forward_into, *library_arguments(tensors, options), _allows_tf32(options), *outputs)
+    call(_forward_into, *library_arguments(tensors, options, outputs.out is tensors.z), _allows_tf32(options), *outputs)
 
 
 def _check_devices(tensors: Inputs, options: Options, saves: bool) -> None:
@@ -186,14 +199,15 @@ def _differentiate(ctx: Any, wanted: list[str], grad_out: Tensor | None) -> Grad
 
 
 def _allocate_backward(tensors: BackwardInputs, options: Options, wanted: list[str]) -> BackwardOutputs:
-    return BackwardOutputs._make(
-        torch.empty_like(getattr(tensors, name)) if name in wanted else None for name in BackwardOutputs._fields
-    )
+    grads = [torch.empty_like(getattr(tensors, name)) if name in wanted else None for name in PARAMETERS]
+    return BackwardOutputs(tensors.z.new_empty(tensors.z.shape) if "z" in wanted else None, *grads)
 
 
 def _launch_backward(grads: BackwardOutputs, tensors: BackwardInputs, options: Options, wanted: list[str]) -> None:
     grad_out, saved, *rest = tensors
     inputs = Inputs._make(rest)
+    if options.layer != "pair_bias":
+        grad_out = _with_vector_rows(grad_out)
     if saved is None:  # under vmap, or in a program that was traced with no gradients
         outputs = _allocate(inputs, options, saves=True)
         if _saved_bytes(inputs, options) != 0:

@@ -7,20 +7,60 @@ namespace {
 
 constexpr Span kTokens{kQuery, kAttentionGate};
 
-Update blank_bias(const Plan& plan, const Strip& strip, Span span) {
-  return {.values = strip.rows(plan.buffers.projected, plan.problem.input.rows_in(span))};
+// The bias is the last projection of either layer.
+Span bias_span(const Plan& plan) { return {plan.problem.input.count - 1, plan.problem.input.count - 1}; }
+
+Matrix strip_bias(const Plan& plan, const Strip& strip) {
+  return strip.rows(plan.buffers.projected, plan.problem.input.rows_in(bias_span(plan)));
 }
 
-void write_bias(const Plan& plan, const Strip& strip, int projection, const PairTensor& bias) {
-  const Update update = blank_bias(plan, strip, {projection, projection});
-  strip.project({projection, projection}, update.values);
+// Either of `projected`, which has the band's pairs, and `bias` may be absent.
+void front(const Plan& plan, const Strip& strip, const Matrix& projected, const PairTensor& bias) {
+  if (plan.is_fused()) {
+    const int for_bias = static_cast<int>(plan.problem.width()) / kGroup, for_tokens = plan.blocks.in_front - for_bias;
+    const Blocks weights =
+        plan.packed.part(projected ? 0 : for_tokens, (projected ? for_tokens : 0) + (bias ? for_bias : 0));
+    return strip.run(AttentionFront{strip.fused(weights), strip.own_rows(projected), bias});
+  }
+  strip.normalize();
+  if (projected) strip.project(kTokens, strip.own_rows(projected));
+  if (!bias) return;
+  const Update update{.values = strip_bias(plan, strip)};
+  strip.project(bias_span(plan), update.values);
   strip.run(Finish{strip.pairs, update, {}, bias});
 }
 
-Strip::Source read_bias_gradient(const Plan& plan, const Strip& strip, int projection, const PairTensor& grad) {
-  const Update update = blank_bias(plan, strip, {projection, projection});
-  strip.run(FinishBackward{strip.pairs, update, grad, {}});
-  return {{projection, projection}, update.values};
+void front_backward(const Plan& plan, const Strip& strip, const Matrix& grad_projected, const PairTensor& grad_bias) {
+  const Strip::Source tokens{kTokens, strip.own_rows(grad_projected)}, bias{bias_span(plan), strip_bias(plan, strip)};
+  if (plan.is_fused()) {
+    strip.run(AttentionFrontBackward{strip.fused(plan.front_blocks()), tokens.grad, grad_bias, bias.grad,
+                                     strip.normed_if_needed()});
+    return grad_projected ? strip.add_input_gradients({tokens, bias}) : strip.add_input_gradients({bias});
+  }
+  if (plan.problem.input.needs_sums()) strip.normalize();
+  strip.run(FinishBackward{strip.pairs, {.values = bias.grad}, grad_bias, {}});
+  grad_projected ? strip.pass_back({tokens, bias}) : strip.pass_back({bias});
+}
+
+void tail(const Plan& plan, const Strip& strip) {
+  const Matrix attended = strip.own_rows(plan.attention.attended);
+  if (plan.is_fused()) return strip.run(AttentionTail{strip.fused(plan.tail_blocks()), attended});
+  strip.finish(strip.project_hidden(attended));
+}
+
+void tail_backward(const Plan& plan, const Strip& strip) {
+  const Problem& p = plan.problem;
+  const Update update = strip.blank_update();
+  const Matrix grad_attended = strip.own_rows(plan.grad_attention.attended);
+  if (plan.is_fused()) {
+    const Matrix grad_update = present_if(p.output.needs_sums(), update.values);
+    strip.run(AttentionTailBackward{strip.fused(plan.tail_blocks()), grad_attended, grad_update});
+  } else {
+    strip.run(FinishBackward{strip.pairs, update, p.grad_out, {}});
+    if (grad_attended) strip.multiply(update.values, strip.output_weights(), grad_attended);
+  }
+  if (p.output.needs_bias_sums()) strip.normalize();  // for its column of ones
+  strip.add_output_gradient(update.values, strip.own_rows(plan.attention.attended));
 }
 
 void run_core(const Plan& plan, Executor& executor, const Band& band) {
@@ -31,46 +71,27 @@ void run_core(const Plan& plan, Executor& executor, const Band& band) {
 void forward(const Plan& plan, Executor& executor) {
   const AttentionTensors& tensors = plan.attention;
   const Band whole = whole_band(plan.problem);
-  const auto front = [&](const Band& band, bool makes_tokens, bool makes_bias) {
-    for_each_strip(plan, executor, band, [&](const Strip& strip) {
-      strip.normalize();
-      if (makes_tokens) strip.project(kTokens, strip.own_rows(tensors.projected));
-      if (makes_bias) write_bias(plan, strip, kAttentionBias, tensors.bias);
-    });
-  };
   const bool is_one_band = plan.band_rows == whole.rows;
-  if (!is_one_band) front(whole, false, true);
+  if (!is_one_band)
+    for_each_strip(plan, executor, whole, [&](const Strip& strip) { front(plan, strip, {}, tensors.bias); });
   for (std::int64_t row = 0; row < whole.rows; row += plan.band_rows) {
     const Band band = plan.band_at(row);
-    front(band, true, is_one_band);
+    for_each_strip(plan, executor, band, [&](const Strip& strip) {
+      front(plan, strip, tensors.projected, is_one_band ? tensors.bias : PairTensor{});
+    });
     run_core(plan, executor, band);
-    for_each_strip(plan, executor, band,
-                   [&](const Strip& strip) { strip.finish(strip.project_hidden(strip.own_rows(tensors.attended))); });
+    for_each_strip(plan, executor, band, [&](const Strip& strip) { tail(plan, strip); });
   }
 }
 
 void backward(const Plan& plan, Executor& executor) {
-  const Problem& p = plan.problem;
-  const Band whole = whole_band(p);
+  const Band whole = whole_band(plan.problem);
   const AttentionTensors& grads = plan.grad_attention;
-
-  for_each_strip(plan, executor, whole, [&](const Strip& strip) {
-    const Update update = strip.blank_update();
-    strip.run(FinishBackward{strip.pairs, update, p.grad_out, {}});
-    if (p.output.needs_bias_sums()) strip.normalize();  // for its column of ones
-    strip.add_output_gradient(update.values, strip.own_rows(plan.attention.attended));
-    if (p.needs_input_gradients())
-      strip.multiply(update.values, strip.output_weights(), strip.own_rows(grads.attended));
-  });
-  if (!p.needs_input_gradients()) return;
-
+  for_each_strip(plan, executor, whole, [&](const Strip& strip) { tail_backward(plan, strip); });
+  if (!plan.problem.needs_input_gradients()) return;
   run_core(plan, executor, whole);
-
-  for_each_strip(plan, executor, whole, [&](const Strip& strip) {
-    if (p.input.needs_sums()) strip.normalize();
-    strip.pass_back(
-        {{kTokens, strip.own_rows(grads.projected)}, read_bias_gradient(plan, strip, kAttentionBias, grads.bias)});
-  });
+  for_each_strip(plan, executor, whole,
+                 [&](const Strip& strip) { front_backward(plan, strip, grads.projected, grads.bias); });
 }
 
 }  // namespace
@@ -82,12 +103,7 @@ void run_attention(const Plan& plan, Executor& executor) {
 void run_pair_bias(const Plan& plan, Executor& executor) {
   const Problem& p = plan.problem;
   for_each_strip(plan, executor, whole_band(p), [&](const Strip& strip) {
-    if (!p.is_backward || p.input.needs_sums()) strip.normalize();
-    if (p.is_backward) {
-      strip.pass_back({read_bias_gradient(plan, strip, 0, p.grad_out)});
-    } else {
-      write_bias(plan, strip, 0, p.out);
-    }
+    p.is_backward ? front_backward(plan, strip, {}, p.grad_out) : front(plan, strip, {}, p.out);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "ops/pair_layers/fused/steps.h"
 #include "ops/pair_layers/plan.h"
 #include "ops/pair_layers/steps.h"
 
@@ -12,6 +13,8 @@ class Executor {
  public:
   virtual ~Executor() = default;
   virtual void run(const Step& step) = 0;
+  virtual void run(const Pack& step) = 0;
+  virtual void run(const FusedStep& step) = 0;
   virtual void run(const sidelong::Plan& core, Workspace workspace) = 0;
   // c = a b, by the caller's library.
   virtual void multiply(const TensorView& a, const TensorView& b, const TensorView& c) = 0;

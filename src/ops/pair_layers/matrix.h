@@ -27,6 +27,11 @@ inline Matrix row_major(void* data, DataType type, std::int64_t rows, std::int64
   return {data, type, {rows, columns}, {columns, 1}};
 }
 
+inline Matrix present_if(bool condition, Matrix m) {
+  if (!condition) m.data = nullptr;
+  return m;
+}
+
 inline Matrix transposed(const Matrix& m) {
   return {m.data, m.type, {m.shape[1], m.shape[0]}, {m.stride[1], m.stride[0]}};
 }

@@ -34,6 +34,11 @@ GatePlanes gate_of(const Plan& plan, const Strip& strip, int values, const Matri
 void front(const Plan& plan, Executor& executor, const Band& band, const Matrix& a, const Matrix& b) {
   const Span span{a ? kA : kBGate, b ? kB : kAGate};
   for_each_strip(plan, executor, band, [&](const Strip& strip) {
+    if (plan.is_fused()) {
+      const int half = plan.blocks.in_front / 2;  // a's blocks, and then b's
+      const Blocks weights = plan.packed.part(a ? 0 : half, a && b ? 2 * half : half);
+      return strip.run(MultiplicationFront{strip.fused(weights), {strip.own_columns(a), strip.own_columns(b)}});
+    }
     strip.normalize(true);
     strip.project_to_planes(span, projected_planes(plan, strip, span));
     if (a) strip.run(gate_of(plan, strip, kA, a));
@@ -63,40 +68,57 @@ void forward(const Plan& plan, Executor& executor) {
     front(plan, executor, band, a, is_one_band ? b : Matrix{});
     executor.multiply(as_batch(plan, a, band), as_batch(plan, b, whole, true), as_batch(plan, y, band));
     for_each_strip(plan, executor, band, [&](const Strip& strip) {
+      if (plan.is_fused()) return strip.run(MultiplicationTail{strip.fused(plan.tail_blocks()), strip.own_columns(y)});
       strip.finish(make_update(plan, strip, y, strip.planes(plan.buffers.hidden, plan.problem.hidden())));
     });
   }
 }
 
-void backward(const Plan& plan, Executor& executor) {
+void tail_backward(const Plan& plan, const Strip& strip) {
   const Problem& p = plan.problem;
-  const Band whole = whole_band(p);
-  const Matrix &a = plan.planes.a, &b = plan.planes.b;
-  const Planes& grads = plan.grad_planes;
-
-  for_each_strip(plan, executor, whole, [&](const Strip& strip) {
-    const Matrix hidden = strip.planes(plan.buffers.hidden, p.hidden());
-    const Update update = make_update(plan, strip, plan.planes.y, hidden);
-    strip.run(FinishBackward{strip.pairs, update, p.grad_out, strip.own_rows(plan.grad_output_gate)});
-    strip.add_output_gradient(update.values, transposed(hidden));
-    if (!p.needs_input_gradients()) return;
-    strip.multiply(transposed(strip.output_weights()), transposed(update.values), hidden);
-    strip.run(
-        NormalizePlanesBackward{p.normalization, strip.own_columns(plan.planes.y), hidden, strip.own_columns(grads.y)});
-  });
+  const Matrix y = strip.own_columns(plan.planes.y), grad_y = strip.own_columns(plan.grad_planes.y);
+  const Matrix grad_gate = strip.own_rows(plan.grad_output_gate);
+  if (plan.is_fused()) {
+    const Matrix normed =
+        present_if(p.output.needs_sums(), strip.rows(plan.buffers.hidden, p.hidden() + plan.ones_columns));
+    const Matrix grad_update = present_if(p.output.needs_sums(), strip.blank_update().values);
+    strip.run(MultiplicationTailBackward{strip.fused(plan.tail_blocks()), y, grad_y, grad_gate, normed, grad_update});
+    return strip.add_output_gradient(grad_update, normed);
+  }
+  const Matrix hidden = strip.planes(plan.buffers.hidden, p.hidden());
+  const Update update = make_update(plan, strip, plan.planes.y, hidden);
+  strip.run(FinishBackward{strip.pairs, update, p.grad_out, grad_gate});
+  strip.add_output_gradient(update.values, transposed(hidden));
   if (!p.needs_input_gradients()) return;
+  strip.multiply(transposed(strip.output_weights()), transposed(update.values), hidden);
+  strip.run(NormalizePlanesBackward{p.normalization, y, hidden, grad_y});
+}
 
-  executor.multiply(as_batch(plan, grads.y, whole), as_batch(plan, b, whole), as_batch(plan, grads.a, whole));
-  executor.multiply(as_batch(plan, grads.y, whole, true), as_batch(plan, a, whole), as_batch(plan, grads.b, whole));
+void front_backward(const Plan& plan, const Strip& strip) {
+  const Matrix grad_a = strip.own_columns(plan.grad_planes.a), grad_b = strip.own_columns(plan.grad_planes.b);
+  const Strip::Source output_gate{{kOutputGate, kOutputGate}, strip.own_rows(plan.grad_output_gate)};
+  if (plan.is_fused()) {
+    const Matrix grad = strip.rows(plan.buffers.projected, 4 * plan.problem.hidden());
+    strip.run(MultiplicationFrontBackward{
+        strip.fused(plan.front_blocks()), {grad_a, grad_b}, output_gate.grad, grad, strip.normed_if_needed()});
+    return strip.add_input_gradients({{{kA, kB}, grad}, output_gate});
+  }
+  strip.normalize(true);
+  strip.project_to_planes({kAGate, kBGate}, projected_planes(plan, strip, {kAGate, kBGate}));
+  strip.run(GatePlanesBackward{gate_of(plan, strip, kA, plan.planes.a), grad_a});
+  strip.run(GatePlanesBackward{gate_of(plan, strip, kB, plan.planes.b), grad_b});
+  strip.pass_back({{{kA, kB}, transposed(projected_planes(plan, strip, {kA, kB}))}, output_gate});
+}
 
-  for_each_strip(plan, executor, whole, [&](const Strip& strip) {
-    strip.normalize(true);
-    strip.project_to_planes({kAGate, kBGate}, projected_planes(plan, strip, {kAGate, kBGate}));
-    strip.run(GatePlanesBackward{gate_of(plan, strip, kA, a), strip.own_columns(grads.a)});
-    strip.run(GatePlanesBackward{gate_of(plan, strip, kB, b), strip.own_columns(grads.b)});
-    strip.pass_back({{{kA, kB}, transposed(projected_planes(plan, strip, {kA, kB}))},
-                     {{kOutputGate, kOutputGate}, strip.own_rows(plan.grad_output_gate)}});
-  });
+void backward(const Plan& plan, Executor& executor) {
+  const Band whole = whole_band(plan.problem);
+  const Planes &saved = plan.planes, &grads = plan.grad_planes;
+  for_each_strip(plan, executor, whole, [&](const Strip& strip) { tail_backward(plan, strip); });
+  if (!plan.problem.needs_input_gradients()) return;
+  executor.multiply(as_batch(plan, grads.y, whole), as_batch(plan, saved.b, whole), as_batch(plan, grads.a, whole));
+  executor.multiply(as_batch(plan, grads.y, whole, true), as_batch(plan, saved.a, whole),
+                    as_batch(plan, grads.b, whole));
+  for_each_strip(plan, executor, whole, [&](const Strip& strip) { front_backward(plan, strip); });
 }
 
 }  // namespace

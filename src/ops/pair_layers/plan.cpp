@@ -5,6 +5,8 @@
 
 #include "cpu/parallel.h"
 #include "ops/pair_layers/attention_core.h"
+#include "ops/pair_layers/fused/fits.h"
+#include "ops/pair_layers/fused/steps.h"
 
 namespace sidelong::layers {
 namespace {
@@ -19,12 +21,29 @@ constexpr int kMostBandRows = 1024;
 constexpr int kCpuStripPairs = 576;
 // A GPU's should fill the device for longer than its launches take. In place, it is also at most a share of the pairs.
 constexpr int kGpuStripPairs = 1 << 15, kFewestGpuStripPairs = 1 << 13, kStripsInPlace = 32;
+// A fused kernel's strip bounds only the temporaries of a backward pass. It is a number of tiles for each thread block.
+constexpr int kFusedStripTiles = 6;
 constexpr int kStripMultiple = kPlaneMultiple * kPlaneMultiple;
 
 // `count` in the fewest equal parts of at most `most`, each a multiple of `multiple`.
 std::int64_t even_part(std::int64_t count, std::int64_t most, int multiple) {
   const std::int64_t parts = std::max<std::int64_t>(1, (count + most - 1) / most);
   return round_up(std::max<std::int64_t>(1, (count + parts - 1) / parts), multiple);
+}
+
+// Most fused forward passes keep all their temporaries in registers.
+bool needs_strip_buffers(const Plan& plan) {
+  const Problem& p = plan.problem;
+  return !plan.is_fused() || p.is_backward || (p.kind == Kind::kTransition && p.width() > kWidestInRegisters);
+}
+
+std::int64_t fused_strip_pairs(const Plan& plan, const Hardware& hardware) {
+  const Problem& p = plan.problem;
+  const std::int64_t all = round_up(whole_band(p).pairs() + 1, kStripMultiple);
+  if (!needs_strip_buffers(plan)) return all;
+  const TileShape shape = tile_shape(plan.family, p.width(), p.kind == Kind::kTransition);
+  const int wave = round_up(shape.pairs() * shape.blocks_together * hardware.multiprocessors, kStripMultiple);
+  return std::min(all, even_part(whole_band(p).pairs(), wave * (p.is_in_place ? 1 : kFusedStripTiles), wave));
 }
 
 void divide(Plan& plan, const Hardware& hardware) {
@@ -35,13 +54,15 @@ void divide(Plan& plan, const Hardware& hardware) {
     const std::int64_t most = p.is_in_place ? ceil_div(whole.rows, kBandsInPlace) : kMostBandRows;
     plan.band_rows = std::min(whole.rows, even_part(whole.rows, most, kPlaneMultiple));
   }
-  if (is_gpu(hardware.family)) {
+  if (plan.is_fused()) {
+    plan.strip_pairs = fused_strip_pairs(plan, hardware);
+  } else if (is_gpu(hardware.family)) {
     const std::int64_t share = p.is_in_place ? whole.pairs() / kStripsInPlace : kGpuStripPairs;
     const std::int64_t most = std::clamp<std::int64_t>(share, kFewestGpuStripPairs, kGpuStripPairs);
     plan.strip_pairs = even_part(plan.band_at(0).pairs(), most, kStripMultiple);
   } else {
     plan.strip_pairs = std::min<std::int64_t>(kCpuStripPairs, round_up(whole.pairs() + 1, kStripMultiple));
-    plan.workers = cpu::count_workers(hardware.threads, ceil_div(whole.pairs(), static_cast<int>(plan.strip_pairs)));
+    plan.workers = cpu::count_workers(hardware.threads, ceil_div(whole.pairs(), kCpuStripPairs));
   }
 }
 
@@ -53,7 +74,8 @@ void reserve_stack(Plan& plan, Stack& stack) {
   if (stack.count == 0) return;
   const std::int64_t columns = stack.ones_column() + kColumnGroup;
   stack.folded = reserve(plan, plan.problem.product_type, stack.rows, columns);
-  stack.bias = row_of(reserve(plan, DataType::kFloat32, 1, stack.rows), 0);
+  // A fused kernel reads whole groups of the bias.
+  stack.bias = row_of(reserve(plan, DataType::kFloat32, 1, round_up(stack.rows, kGroup)), 0);
   if (stack.needs_sums()) {
     stack.sums = rows_of(reserve(plan, DataType::kFloat32, plan.workers * stack.rows, columns), 0, stack.rows);
   }
@@ -74,9 +96,9 @@ void reserve_strip_buffers(Plan& plan) {
   buffers.projected = channels(is_attention                      ? p.heads()
                                : p.kind == Kind::kMultiplication ? std::max(4 * p.hidden(), p.width())
                                                                  : p.input.rows);
-  buffers.hidden = channels(is_attention ? 0 : p.hidden());
+  buffers.hidden = channels(is_attention ? 0 : p.hidden() + kColumnGroup);
   buffers.update = channels(p.output.rows);
-  for (std::size_t& grad : buffers.grads) grad = channels(p.grad_z ? p.width() : 0);
+  for (std::size_t& grad : buffers.grads) grad = channels(p.grad_z && !plan.is_fused() ? p.width() : 0);
   buffers.partial = take(std::max(p.input.sums.count(), p.output.sums.count()) * size_of(plan.partial_type));
   plan.worker_memory = plan.workspace.reserve<std::byte>(plan.workers * static_cast<std::int64_t>(plan.worker_bytes));
 }
@@ -117,8 +139,10 @@ Band Plan::band_at(std::int64_t first_row) const {
   return {whole.batch, first_row, std::min(band_rows, whole.rows - first_row), whole.columns};
 }
 
-Family choose_family(const Problem& /*problem*/, const Hardware& hardware) {
-  return is_gpu(hardware.family) ? Family::kRows : hardware.family;
+Family choose_family(const Problem& problem, const Hardware& hardware) {
+  if (!is_gpu(hardware.family)) return hardware.family;
+  if (!fits_fused_kernels(problem, hardware)) return Family::kRows;
+  return hardware.has_wgmma ? Family::kSm90 : Family::kSm80;
 }
 
 Plan plan(const Problem& problem, const Target& target) {
@@ -134,7 +158,12 @@ Plan plan(const Problem& problem, const Target& target) {
   divide(plan, hardware);
   reserve_stack(plan, plan.problem.input);
   reserve_stack(plan, plan.problem.output);
-  reserve_strip_buffers(plan);
+  if (needs_strip_buffers(plan)) reserve_strip_buffers(plan);
+  if (plan.is_fused()) {
+    plan.blocks = order_blocks(problem);
+    const int count = static_cast<int>(plan.blocks.sources.size());
+    plan.packed = {plan.workspace.reserve<std::byte>(count * kBlockBytes), count};
+  }
   if (problem.kind == Kind::kMultiplication) reserve_planes(plan);
   if (problem.kind == Kind::kAttention) reserve_attention(plan);
   return plan;
@@ -148,7 +177,7 @@ void locate(Plan& plan, const Scratch& scratch) {
   for (AttentionTensors* tensors : {&plan.attention, &plan.grad_attention}) {
     scratch.locate(tensors->projected, tensors->attended, tensors->bias);
   }
-  scratch.locate(plan.worker_memory, plan.grad_output_gate, plan.core_workspace);
+  scratch.locate(plan.worker_memory, plan.grad_output_gate, plan.core_workspace, plan.packed);
 }
 
 }  // namespace sidelong::layers

@@ -1,4 +1,7 @@
 // The frame that all the layers' passes share, and the two executors.
+#include <algorithm>
+
+#include "core/check.h"
 #include "ops/pair_layers/executor.h"
 
 namespace sidelong::layers {
@@ -6,10 +9,17 @@ namespace {
 
 class Launcher final : public Executor {
  public:
-  explicit Launcher(const Target& target) : target_(target) {}
+  Launcher(const Plan& plan, const Target& target) : plan_(plan), target_(target) {}
 
   void run(const Step& step) override {
     target_.run([&]<Family Level>() { run_on_cpu<Level>(step); }, [&](const auto& queue) { launch(step, queue); });
+  }
+  void run(const Pack& step) override {
+    target_.run([]<Family>() {}, [&](const auto& queue) { launch(step, queue); });
+  }
+  void run(const FusedStep& step) override {
+    target_.run([]<Family>() {},
+                [&](const auto& queue) { launch(step, plan_.family, plan_.problem.product_type, queue); });
   }
   void run(const sidelong::Plan& core, Workspace workspace) override { core.run(workspace); }
   void multiply(const TensorView& a, const TensorView& b, const TensorView& c) override {
@@ -20,13 +30,22 @@ class Launcher final : public Executor {
   }
 
  private:
+  const Plan& plan_;
   const Target& target_;
 };
 
 class Lister final : public Executor {
  public:
+  explicit Lister(const Plan& plan) : plan_(plan) {}
+
   void run(const Step& step) override {
     names.emplace_back(std::visit([](const auto& each) { return each.kName; }, step));
+  }
+  void run(const Pack& step) override { names.emplace_back(step.kName); }
+  void run(const FusedStep& step) override {
+    const std::string_view name = std::visit([](const auto& each) { return each.kName; }, step);
+    const Problem& p = plan_.problem;
+    names.push_back(kernel_name(name, {name_of(plan_.family), to_string(p.product_type), std::to_string(p.width())}));
   }
   void run(const sidelong::Plan& core, Workspace /*workspace*/) override {
     for (std::string& name : core.kernels()) names.push_back(std::move(name));
@@ -39,6 +58,9 @@ class Lister final : public Executor {
   }
 
   KernelNames names;
+
+ private:
+  const Plan& plan_;
 };
 
 void unfold(const Plan& plan, const Stack& stack, Executor& executor) {
@@ -56,6 +78,11 @@ void run_pass(const Plan& plan, Executor& executor) {
   if (p.z) {
     executor.run(Fold{p.input});
     if (p.output.count != 0) executor.run(Fold{p.output});
+    if (plan.packed.count != 0) {
+      Pack pack{p.input.folded, p.output.folded, plan.packed, {}};
+      std::ranges::copy(plan.blocks.sources, pack.sources);
+      executor.run(pack);
+    }
     constexpr std::array kPasses = {run_multiplication, run_attention, run_transition, run_pair_bias};
     kPasses.at(static_cast<std::size_t>(p.kind))(plan, executor);
   }
@@ -66,14 +93,14 @@ void run_pass(const Plan& plan, Executor& executor) {
 }  // namespace
 
 KernelNames kernels_of(const Plan& plan) {
-  Lister lister;
+  Lister lister(plan);
   run_pass(plan, lister);
   return std::move(lister.names);
 }
 
 void run_plan(Plan plan, const Scratch& scratch, const Target& target) {
   locate(plan, scratch);
-  Launcher launcher(target);
+  Launcher launcher(plan, target);
   run_pass(plan, launcher);
 }
 

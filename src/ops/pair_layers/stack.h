@@ -71,6 +71,12 @@ struct Stack {
     return norm.grad_weight || norm.grad_bias || p.grad_weight || p.grad_bias;
   }
 
+  // Whether any gradient reads G.
+  bool needs_weight_sums() const {
+    const auto reads = [](const Projection& p) { return static_cast<bool>(p.grad_weight); };
+    return norm.grad_weight || std::any_of(projections, projections + count, reads);
+  }
+
   // Whether any gradient reads s.
   bool needs_bias_sums() const {
     const auto reads = [&](const Projection& p) { return p.grad_bias || (p.grad_weight && norm.bias); };

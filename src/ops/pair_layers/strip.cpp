@@ -78,21 +78,19 @@ void Strip::add_to_sums(const Stack& stack, Span span, std::int64_t first_column
 
 void Strip::add_output_gradient(const Matrix& grad, const Matrix& hidden) const {
   const Problem& p = plan_.problem;
-  const Projection& output = p.output.projections[0];
-  if (output.grad_weight || p.output.norm.grad_weight) add_to_sums(p.output, {0, 0}, 0, grad, hidden);
-  if (p.output.needs_bias_sums()) {
-    add_to_sums(p.output, {0, 0}, p.output.ones_column(), grad,
-                columns_of(normed(), p.input.ones_column(), plan_.ones_columns));
+  if (!p.output.needs_sums()) return;
+  const bool has_ones = hidden.shape[1] > p.hidden();
+  if (has_ones || p.output.needs_weight_sums()) add_to_sums(p.output, {0, 0}, 0, grad, hidden);
+  if (!has_ones && p.output.needs_bias_sums()) {
+    const Matrix ones = columns_of(normed(), p.input.ones_column(), plan_.ones_columns);
+    add_to_sums(p.output, {0, 0}, p.output.ones_column(), grad, ones);
   }
 }
 
-void Strip::pass_back(std::initializer_list<Source> sources) const {
-  const Problem& p = plan_.problem;
-  const Stack& input = p.input;
-  NormalizeBackward step{pairs, p.normalization, p.z, p.residual ? p.grad_out : PairTensor{}, p.grad_z, {}};
-  int index = 0;
+// One product for each run of projections that are not frozen.
+void Strip::add_input_gradients(std::initializer_list<Source> sources) const {
+  const Stack& input = plan_.problem.input;
   for (const auto& [span, grad] : sources) {
-    // One product for each run of projections that are not frozen.
     for (int first = span.first; first <= span.last; ++first) {
       if (!input.needs_sums(input.projections[first])) continue;
       Span learning{first, first};
@@ -101,18 +99,45 @@ void Strip::pass_back(std::initializer_list<Source> sources) const {
       add_to_sums(input, learning, 0, columns_of(grad, first_channel, input.rows_in(learning)), normed());
       first = learning.last;
     }
-    if (p.grad_z) {
-      step.grads[index] = rows(plan_.buffers.grads[index], p.width());
-      multiply(grad, columns_of(input_weights(span), 0, p.width()), step.grads[index++]);
-    }
   }
-  if (p.grad_z) run(step);
 }
+
+void Strip::pass_back(std::initializer_list<Source> sources) const {
+  const Problem& p = plan_.problem;
+  add_input_gradients(sources);
+  if (!p.grad_z) return;
+  NormalizeBackward step{pairs, p.normalization, p.z, p.residual ? p.grad_out : PairTensor{}, p.grad_z, {}};
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    const auto& [span, grad] = std::data(sources)[i];
+    step.grads[i] = rows(plan_.buffers.grads[i], p.width());
+    multiply(grad, columns_of(input_weights(span), 0, p.width()), step.grads[i]);
+  }
+  run(step);
+}
+
+Fused Strip::fused(const Blocks& weights) const {
+  const Problem& p = plan_.problem;
+  const PairTensor& residual = p.is_backward ? p.grad_out : p.z;
+  return {.pairs = pairs,
+          .weights = weights,
+          .how = p.normalization,
+          .hidden = static_cast<int>(p.hidden()),
+          .input_bias = static_cast<const float*>(p.input.bias.data),
+          .output_bias = static_cast<const float*>(p.output.bias.data),
+          .z = p.z,
+          .mask = p.mask,
+          .dropout_scale = p.dropout_scale,
+          .residual = p.residual ? residual : PairTensor{},
+          .out = p.is_backward ? p.grad_z : p.out,
+          .grad_out = p.grad_out};
+}
+
+Matrix Strip::normed_if_needed() const { return present_if(plan_.problem.input.needs_sums(), normed()); }
 
 void for_each_strip(const Plan& plan, Executor& executor, const Band& band,
                     const std::function<void(const Strip&)>& visit) {
   const std::int64_t size = plan.strip_pairs;
-  const int workers = cpu::count_workers(plan.workers, ceil_div(band.pairs(), static_cast<int>(size)));
+  const int workers = cpu::count_workers(plan.workers, (band.pairs() + size - 1) / size);
   executor.share(workers, [&](int worker) {
     for (std::int64_t first = worker * size; first < band.pairs(); first += workers * size) {
       const Pairs pairs(plan.problem.z, band, first, std::min(size, band.pairs() - first));

@@ -13,6 +13,7 @@ class Strip {
       : pairs(pairs), plan_(plan), executor_(executor), worker_(worker), is_first_(is_first) {}
 
   void run(const Step& step) const { executor_.run(step); }
+  void run(const FusedStep& step) const { executor_.run(step); }
   void multiply(const Matrix& a, const Matrix& b, const Matrix& c) const;
 
   // One of the worker's buffers as [pairs, channels], or as planes: [channels, pairs].
@@ -39,14 +40,22 @@ class Strip {
 
   // Backward. Each `grad` is [pairs, channels]; `output_weights` is [width, hidden].
   Matrix output_weights() const;
+  // The bias's part takes its ones from `hidden`, if that has them after its channels, and otherwise from normed().
   void add_output_gradient(const Matrix& grad, const Matrix& hidden) const;
 
-  // Adds to the input stack's sums, and writes the gradient of z. Both need normalize() first.
+  // The gradient of some of the input stack's projections.
   struct Source {
     Span span;
     Matrix grad;
   };
+  // Both need normed() to be written if the input stack has sums. The second also writes the gradient of z.
+  void add_input_gradients(std::initializer_list<Source> sources) const;
   void pass_back(std::initializer_list<Source> sources) const;
+
+  // What a fused kernel with these weights takes.
+  Fused fused(const Blocks& weights) const;
+  // Where a fused kernel leaves normed(); absent if no product will read that.
+  Matrix normed_if_needed() const;
 
   const Pairs pairs;
 

@@ -1,0 +1,36 @@
+#include "ops/pair_layers/fused/fits.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "ops/pair_layers/fused/steps.h"
+
+namespace sidelong::layers {
+namespace {
+
+bool has_fused_sizes(const Problem& p, const Hardware& hardware) {
+  if (p.width() != 64 && p.width() != 128 && (p.width() != 256 || !hardware.has_wgmma)) return false;
+  if (std::ranges::max(p.z.shape) > std::numeric_limits<int>::max()) return false;
+  if (p.kind == Kind::kPairBias) return p.input.rows <= kMostFusedHeads;
+  if (p.kind == Kind::kMultiplication) return p.hidden() == p.width() && p.product_type == DataType::kBFloat16;
+  if (p.kind == Kind::kAttention && p.heads() > kMostFusedHeads) return false;
+  return p.hidden() % kGroup == 0 && p.hidden() <= kMostFusedHidden;
+}
+
+// Whether every pair's channels are 16-byte vectors of a type that the kernels read.
+bool has_vector_rows(const PairTensor& t, DataType product_type) {
+  const auto bits =
+      reinterpret_cast<std::intptr_t>(t.data) | (t.stride[0] | t.stride[1] | t.stride[2]) * size_of(t.type);
+  return !t || ((t.type == product_type || t.type == DataType::kFloat32) && t.stride[3] == 1 && bits % 16 == 0);
+}
+
+}  // namespace
+
+bool fits_fused_kernels(const Problem& p, const Hardware& hardware) {
+  if (p.product_type == DataType::kFloat32 || !has_fused_sizes(p, hardware)) return false;
+  const auto fits = [&](const PairTensor& tensor) { return has_vector_rows(tensor, p.product_type); };
+  return fits(p.z) && fits(p.grad_z) && (p.dropout_scale.stride[3] == 0 || fits(p.dropout_scale)) &&
+         (p.kind == Kind::kPairBias || (fits(p.out) && fits(p.grad_out)));
+}
+
+}  // namespace sidelong::layers

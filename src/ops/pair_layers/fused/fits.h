@@ -1,0 +1,13 @@
+// Which calls the fused kernels take.
+#pragma once
+
+#include "core/hardware.h"
+#include "ops/pair_layers/problem.h"
+
+namespace sidelong::layers {
+
+// From those of the problem's tensors that are present, so a pass with an unusual output may not fit where its inputs
+// do.
+bool fits_fused_kernels(const Problem& problem, const Hardware& hardware);
+
+}  // namespace sidelong::layers
