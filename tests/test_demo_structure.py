@@ -19,7 +19,7 @@ def atom(record, name, residue, chain, number, position, element="C", conformer=
 
 
 def make_pdb():
-    """A chain with a gap, an insertion and two conformers; a DNA chain; a ligand, an ion and water. Then a second model."""
+    """A chain with a gap, an insertion and two conformers; DNA; a ligand, an ion and water; a second model."""
     at, far = iter(POSITIONS.tolist()), (99, 99, 99)
     lines = ["MODEL        1"]
     for number in [*range(1, 11), *range(21, 31)]:

@@ -46,7 +46,7 @@ def test_variants(each_device, tmp_path):
 
 def test_a_wrong_result_is_not_timed(each_device, tmp_path, monkeypatch):
     def forgets_the_mask(workload):
-        return layer_peers.ours(replace(workload, mask=torch.ones_like(workload.mask)))
+        return layer_peers.ours(replace(workload, real=torch.ones_like(workload.real)))
 
     monkeypatch.setitem(layer_peers.CONTENDERS, "sidelong", forgets_the_mask)
     with pytest.raises(SystemExit, match="sidelong was not timed, because its relative error"):

@@ -58,14 +58,16 @@ def measure_pass(
     *,
     select: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple,
     fit_repeats: bool = False,
+    checked: Callable[[], Sequence[Tensor]] | None = None,
 ) -> Result:
     """`work` returns its results, and holds no other tensors. `select` gives the parts to compare with `exact`.
 
     With `fit_repeats`, a slow contender is timed fewer times, and a quick eager call, which is noisy, more often.
+    `checked` is compared in place of `work`, if that draws random numbers.
     """
     found = work()
     device, result_bytes = found[0].device, sum(x.nbytes for x in found)
-    error = check_results(select(found), exact)
+    error = check_results(select(found if checked is None else checked()), exact)
     del found
     peak = peak_bytes(work, device)
     result = {"error": error, "peak_bytes": peak, "extra_bytes": peak - result_bytes}

@@ -1,10 +1,10 @@
-"""The contenders of `sidelong bench layers`. Each makes a function of `z` from a workload's own module."""
+"""The contenders of `sidelong bench layers`. Each makes a function of `z`, with a workload's weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,43 +14,76 @@ from sidelong._cli import eager_layers
 from sidelong._cli.bench.contest import compile_afresh
 from sidelong._cli.eager_layers import PLAIN, Functions
 
-Function = Callable[[Tensor], Tensor]
-
 
 @dataclass(frozen=True)
 class Workload:
     module: Any  # one of sidelong.nn
-    mask: Tensor
-    scales: list[Tensor | None]  # the dropout of each of its layers
+    real: Tensor  # `[1, tokens]`; the other tokens are padding
+    dropout: float = 0.0
     inplace: bool = False
 
     @property
     def layers(self) -> list[Any]:
         return list(self.module.children()) if isinstance(self.module, nn.PairBlock) else [self.module]
 
+    def factors(self) -> list[tuple[Any, Any, Tensor | None]]:
+        """Each layer, with its mask and its dropout, which is the same in every call.
 
-def ours(workload: Workload) -> Function:
+        Attention's mask hides keys alone, since the contenders differ on a row that sees none.
+        """
+        rows, columns, tokens = self.real[:, :, None], self.real[:, None], self.real.shape[1]
+        generator = torch.Generator().manual_seed(0)
+
+        def of(layer: Any) -> tuple[Any, Any, Tensor | None]:
+            if isinstance(layer, (nn.Transition, nn.PairBias)):
+                return layer, None, None
+            node = layer.options.get("node")
+            mask = rows & columns if node is None else rows if node == "ending" else columns
+            kept = torch.rand(1, tokens, len(layer.output.weight), generator=generator) >= self.dropout
+            scale = (kept / (1 - self.dropout)).unsqueeze(2 if node == "ending" else 1).to(mask.device)
+            return layer, mask.expand(1, tokens, tokens).contiguous(), scale if self.dropout else None
+
+        return [of(layer) for layer in self.layers]
+
+
+class Contender(NamedTuple):
+    function: Callable[[Tensor], Tensor]
+    parameters: Sequence[Tensor]  # in the order of the workload's
+    draws_dropout: bool = False  # then it is checked without any
+
+
+def ours(workload: Workload) -> Contender:
+    factors = workload.factors()
+
     def run(z: Tensor) -> Tensor:
-        for layer, scale in zip(workload.layers, workload.scales, strict=True):
-            mask = None if isinstance(layer, nn.Transition) else workload.mask
+        for layer, mask, scale in factors:
             z = layer(z, mask, dropout_scale=scale, residual=True, inplace=workload.inplace)
         return z
 
-    return workload.module if isinstance(workload.module, nn.PairBias) else run
+    return Contender(
+        workload.module if isinstance(workload.module, nn.PairBias) else run, [*workload.module.parameters()]
+    )
 
 
-def eager(workload: Workload, functions: Functions = PLAIN) -> Function:
+def eager(workload: Workload, functions: Functions = PLAIN) -> Contender:
+    factors = workload.factors()
+
     def run(z: Tensor) -> Tensor:
         if isinstance(workload.module, nn.PairBias):
             return functions[nn.PairBias](z, **workload.module.arguments())
-        for layer, scale in zip(workload.layers, workload.scales, strict=True):
-            z = eager_layers.add_update(layer, z, workload.mask, scale, functions)
+        for layer, mask, scale in factors:
+            z = eager_layers.add_update(layer, z, mask, scale, functions)
         return z
 
-    return run
+    return Contender(run, [*workload.module.parameters()])
 
 
-def cuequivariance(workload: Workload) -> Function:
+def compiled(workload: Workload) -> Contender:
+    plain = eager(workload)
+    return plain._replace(function=compile_afresh(plain.function))
+
+
+def cuequivariance(workload: Workload) -> Contender:
     """Its two triangle calls, as the models use them. All else is plain PyTorch."""
     package = import_module("cuequivariance_torch")
     if not any(isinstance(layer, (nn.TriangleMultiplication, nn.TriangleAttention)) for layer in workload.layers):
@@ -78,9 +111,54 @@ def cuequivariance(workload: Workload) -> Function:
     return eager(workload, PLAIN | {nn.TriangleMultiplication: multiplication, nn.TriangleAttention: attention})
 
 
-CONTENDERS: dict[str, Callable[[Workload], Function]] = {
+# miniworld-engine's names for each layer's norms and linear maps, in the order of our modules' children.
+_MINIWORLD_NAMES: dict[type, str] = {
+    nn.TriangleMultiplication: "ln_pair to_left to_left_gate to_right to_right_gate ln_out to_out to_gate",
+    nn.TriangleAttention: "ln_pair to_query to_key to_value to_gate to_bias to_out",
+    nn.Transition: "ln_in expand_b expand_a squeeze",
+}
+
+
+def miniworld(workload: Workload, implementation: str = "miniworld") -> Contender:
+    """Its own modules, which take a mask of tokens and add the residual."""
+    modules = import_module("miniworld_engine.modules")
+    if isinstance(workload.module, nn.PairBias):
+        raise NotImplementedError("it has no such layer")
+    if implementation == "miniworld" and workload.real.is_cpu:
+        raise NotImplementedError("its own kernels need a GPU")
+
+    def make(layer: Any) -> Any:
+        width, options = len(layer.output.weight), {"implementation": modules.ImplementationType(implementation)}
+        if isinstance(layer, nn.Transition):
+            return modules.Transition(width, **options)
+        options |= {"p_drop": workload.dropout}
+        if isinstance(layer, nn.TriangleMultiplication):
+            return modules.TriangleMultiplication(width, outgoing=layer.options["direction"] == "outgoing", **options)
+        heads = len(layer.pair_bias.weight)
+        return modules.TriangleAttention(width, heads, starting=layer.options["node"] == "starting", **options)
+
+    theirs = [make(layer).to(workload.real.device).train(workload.dropout > 0) for layer in workload.layers]
+    parameters = [
+        parameter
+        for layer, module in zip(workload.layers, theirs, strict=True)
+        for name in _MINIWORLD_NAMES[type(layer)].split()
+        for parameter in getattr(module, name).parameters()
+    ]
+    for parameter, value in zip(parameters, workload.module.parameters(), strict=True):
+        parameter.data.copy_(value)
+
+    def run(z: Tensor) -> Tensor:
+        for module in theirs:
+            z = module(z) if isinstance(module, modules.Transition) else module(z, workload.real)
+        return z
+
+    return Contender(run, parameters, draws_dropout=True)
+
+
+CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     "sidelong": ours,
+    "miniworld": miniworld,
     "cuequivariance": cuequivariance,
-    "compile": lambda workload: compile_afresh(eager(workload)),
+    "compile": compiled,
     "eager": eager,
 }

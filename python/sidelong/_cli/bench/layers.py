@@ -1,10 +1,9 @@
 """`sidelong bench layers`."""
 
 import argparse
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from sidelong._cli.bench import layer_peers
 from sidelong._cli.bench.contest import PASSES, Result, measure_all, measure_pass
 from sidelong._cli.bench.flags import Settings, add_flags, settings_from
 from sidelong._cli.bench.floor import Cost, floor_ms
-from sidelong._cli.bench.layer_peers import CONTENDERS, Workload
+from sidelong._cli.bench.layer_peers import CONTENDERS, Contender, Workload
 from sidelong._cli.bench.model_blocks import randomize
 from sidelong._cli.bench.report import Report
 
@@ -57,22 +56,6 @@ def run(options: argparse.Namespace) -> None:
                 report.add(compare(name, tokens, settings))
 
 
-def make_workload(kind: str, tokens: int, width: int, device: torch.device) -> Workload:
-    module = randomize(KINDS[kind](width)).to(device)
-    real = torch.arange(tokens, device=device) < REAL_SHARE * tokens
-    # Every row sees the real keys. The contenders differ on a row that sees none.
-    mask = (real[:, None] | real)[None] if kind != "transition" else real.new_ones(1, tokens, tokens)
-    workload = Workload(module, mask, [])
-
-    def dropout(layer: Any) -> Tensor | None:
-        if isinstance(layer, (nn.Transition, nn.PairBias)):
-            return None
-        scale = (torch.rand(1, tokens, width, device=device) >= DROPOUT) / (1 - DROPOUT)
-        return scale.unsqueeze(2 if layer.options.get("node") == "ending" else 1)
-
-    return replace(workload, scales=[dropout(layer) for layer in workload.layers])
-
-
 def exact_results(workload: Workload, z: Tensor, grad: Tensor | None) -> list[Tensor]:
     """In float32, with attention a few rows at a time, and checkpoints, so that it fits where the contenders do."""
     checkpoint = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
@@ -83,11 +66,11 @@ def exact_results(workload: Workload, z: Tensor, grad: Tensor | None) -> list[Te
         return torch.cat([checkpoint(eager.pair_attention, q, k, v, bias, mask) for q, k, v, mask in parts], 1)
 
     plain = eager_layers.PLAIN | {nn.TriangleAttention: partial(eager_layers.attention, core=by_rows)}
-    function = layer_peers.eager(workload, {kind: partial(checkpoint, each) for kind, each in plain.items()})
+    contender = layer_peers.eager(workload, {kind: partial(checkpoint, each) for kind, each in plain.items()})
     wide = z.detach().float().requires_grad_()
     with torch.set_grad_enabled(grad is not None):
-        out = function(wide)
-    leaves = [wide, *workload.module.parameters()]
+        out = contender.function(wide)
+    leaves = [wide, *contender.parameters]
     return [out.detach(), *(() if grad is None else torch.autograd.grad(out, leaves, grad.float()))]
 
 
@@ -117,34 +100,46 @@ def compare(name: str, tokens: int, settings: Settings) -> Result:
     width = next((int(each.removeprefix("width")) for each in variants if each.startswith("width")), 128)
     inplace = "inplace" in variants and kind != "pair-bias"
     torch.manual_seed(0)
-    workload = replace(make_workload(kind, tokens, width, device), inplace=inplace)
+    real = torch.arange(tokens, device=device)[None] < REAL_SHARE * tokens
+    workload = Workload(randomize(KINDS[kind](width)).to(device), real, inplace=inplace)
     z = torch.randn(1, tokens, tokens, width, device=device).to(torch.float32 if "float" in variants else dtype)
     grad = (
         torch.randn(1, BIAS_HEADS, tokens, tokens, device=device).to(dtype)
         if kind == "pair-bias"
         else torch.randn_like(z)
     )
-    exact = exact_results(workload, z, None if inplace else grad)
     costs = [layer_costs(layer, z, dtype.itemsize) for layer in workload.layers]
     floors = {which: sum(floor_ms(each[which], device) for each in costs) for which in PASSES}
     autocast = partial(torch.autocast, device.type, dtype, dtype != torch.float32, cache_enabled=False)
 
-    def measure(contender: str, which: str) -> Result:
-        own = replace(workload, module=copy.deepcopy(workload.module))
-        function, x = CONTENDERS[contender](own), z.clone().requires_grad_(which == "both")
+    @cache
+    def exact(dropout: float) -> list[Tensor]:
+        return exact_results(replace(workload, dropout=dropout), z, None if inplace else grad)
+
+    def make_work(contender: Contender, which: str) -> Callable[[], list[Tensor]]:
+        x = z.clone().requires_grad_(which == "both")
 
         def work() -> list[Tensor]:
             with torch.set_grad_enabled(which == "both"), autocast():
-                out = function(x)
-            grads = torch.autograd.grad(out, [x, *own.module.parameters()], grad) if which == "both" else ()
+                out = contender.function(x)
+            grads = torch.autograd.grad(out, [x, *contender.parameters], grad) if which == "both" else ()
             return [out.detach(), *grads]
 
-        def rounded(found: Any) -> list[Tensor]:
-            return [found[0].to(dtype), *found[1:]]  # the tolerance is the products' type's
+        return work
 
-        expected = exact if which == "both" else exact[:1]
-        result = measure_pass(work, expected, floors[which], settings.repeats, select=rounded)
-        return result | ({"extra_bytes": result["peak_bytes"]} if inplace and contender == "sidelong" else {})
+    def rounded(found: Sequence[Tensor]) -> list[Tensor]:
+        return [found[0].to(dtype), *found[1:]]  # the tolerance is the products' type's
+
+    def measure(name: str, which: str) -> Result:
+        """Forward is inference, and so has no dropout."""
+        dropout = DROPOUT if which == "both" else 0.0
+        contender, checked = CONTENDERS[name](replace(workload, dropout=dropout)), None
+        if contender.draws_dropout and dropout:
+            checked, dropout = make_work(CONTENDERS[name](workload), which), 0.0
+        expected = exact(dropout)[: None if which == "both" else 1]
+        work = make_work(contender, which)
+        result = measure_pass(work, expected, floors[which], settings.repeats, select=rounded, checked=checked)
+        return result | ({"extra_bytes": result["peak_bytes"]} if inplace and name == "sidelong" else {})
 
     with autocast():
         kernels = [sidelong.kernel_for(FUNCTIONS[type(each)], z, **each.arguments()) for each in workload.layers]

@@ -19,6 +19,7 @@ TITLES = {
     "eager": "Eager",
     "flex": "FlexAttention",
     "liger": "Liger",
+    "miniworld": "miniworld-engine",
     "openfold3": "OpenFold3",
     "protenix": "Protenix",
     "pyg": "PyG",
