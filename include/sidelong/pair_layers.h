@@ -90,6 +90,7 @@ struct LayerGradients {
 };
 
 // The path that both passes take: a CPU's level, a GPU's family if that has fused kernels for the call, or "rows".
+// A pass takes "rows" even so if an output or a gradient is not aligned for those kernels; its Plan then says that.
 template <PairLayer Layer>
 std::string_view layer_kernel(const Layer& layer, const LayerInputs& inputs, const Context& context);
 

@@ -206,6 +206,12 @@ def _allocate_backward(tensors: BackwardInputs, options: Options, wanted: list[s
 def _launch_backward(grads: BackwardOutputs, tensors: BackwardInputs, options: Options, wanted: list[str]) -> None:
     grad_out, saved, *rest = tensors
     inputs = Inputs._make(rest)
+    is_half = grad_out.is_cuda and options.product_type == torch.float16
+    if is_half and torch.backends.cuda.matmul.allow_fp16_accumulation and wanted != ["z"]:
+        raise ValueError(  # PyTorch would refuse the product, with no word of why
+            f"{options.layer}: torch.backends.cuda.matmul.allow_fp16_accumulation must be False for the weights' "
+            "gradients, which are summed in float32, got True"
+        )
     if options.layer != "pair_bias":
         grad_out = _with_vector_rows(grad_out)
     if saved is None:  # under vmap, or in a program that was traced with no gradients

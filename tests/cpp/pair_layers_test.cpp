@@ -68,7 +68,7 @@ class Layers : public testing::Test {
       EXPECT_EQ(layer_kernel(layer, inputs, context), kernel);
       std::vector<std::uint8_t> bytes(layer_saved_bytes(layer, inputs));
       const TensorView saved{bytes.data(), DataType::kUInt8, {}, 1, {std::ssize(bytes)}, {1}};
-      const TensorView out = pairs(), weight = (layer.weights.*which).weight.value();
+      const TensorView out = pairs(), weight = (layer.weights.*which).weight.value_or(TensorView{});
       run(plan_layer(layer, inputs, {out, saved}, context));
 
       LayerGradients<Layer> gradients{pairs(), pairs()};

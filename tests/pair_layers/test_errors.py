@@ -104,6 +104,14 @@ def test_factors_have_no_gradient(each_device, layer, name):
         out.sum().backward()
 
 
+def test_sums_in_float16_are_refused(gpu, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    inputs = make_inputs(gpu, "swiglu", z_type=torch.float16)
+    inputs["output"].requires_grad_()
+    with pytest.raises(ValueError, match="allow_fp16_accumulation must be False for the weights' gradients"):
+        run(sidelong, "swiglu", **inputs).sum().backward()
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

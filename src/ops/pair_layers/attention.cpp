@@ -17,8 +17,8 @@ Matrix strip_bias(const Plan& plan, const Strip& strip) {
 // Either of `projected`, which has the band's pairs, and `bias` may be absent.
 void front(const Plan& plan, const Strip& strip, const Matrix& projected, const PairTensor& bias) {
   if (plan.is_fused()) {
-    const int for_bias = static_cast<int>(plan.problem.width()) / kGroup, for_tokens = plan.blocks.in_front - for_bias;
-    const Blocks weights =
+    const int for_bias = static_cast<int>(plan.problem.width()) / kPanel, for_tokens = plan.sheets.in_front - for_bias;
+    const Sheets weights =
         plan.packed.part(projected ? 0 : for_tokens, (projected ? for_tokens : 0) + (bias ? for_bias : 0));
     return strip.run(AttentionFront{strip.fused(weights), strip.own_rows(projected), bias});
   }
@@ -33,7 +33,7 @@ void front(const Plan& plan, const Strip& strip, const Matrix& projected, const 
 void front_backward(const Plan& plan, const Strip& strip, const Matrix& grad_projected, const PairTensor& grad_bias) {
   const Strip::Source tokens{kTokens, strip.own_rows(grad_projected)}, bias{bias_span(plan), strip_bias(plan, strip)};
   if (plan.is_fused()) {
-    strip.run(AttentionFrontBackward{strip.fused(plan.front_blocks()), tokens.grad, grad_bias, bias.grad,
+    strip.run(AttentionFrontBackward{strip.fused(plan.front_sheets()), tokens.grad, grad_bias, bias.grad,
                                      strip.normed_if_needed()});
     return grad_projected ? strip.add_input_gradients({tokens, bias}) : strip.add_input_gradients({bias});
   }
@@ -44,7 +44,7 @@ void front_backward(const Plan& plan, const Strip& strip, const Matrix& grad_pro
 
 void tail(const Plan& plan, const Strip& strip) {
   const Matrix attended = strip.own_rows(plan.attention.attended);
-  if (plan.is_fused()) return strip.run(AttentionTail{strip.fused(plan.tail_blocks()), attended});
+  if (plan.is_fused()) return strip.run(AttentionTail{strip.fused(plan.tail_sheets()), attended});
   strip.finish(strip.project_hidden(attended));
 }
 
@@ -54,12 +54,13 @@ void tail_backward(const Plan& plan, const Strip& strip) {
   const Matrix grad_attended = strip.own_rows(plan.grad_attention.attended);
   if (plan.is_fused()) {
     const Matrix grad_update = present_if(p.output.needs_sums(), update.values);
-    strip.run(AttentionTailBackward{strip.fused(plan.tail_blocks()), grad_attended, grad_update});
+    strip.run(AttentionTailBackward{strip.fused(plan.tail_sheets()), grad_attended, grad_update});
   } else {
     strip.run(FinishBackward{strip.pairs, update, p.grad_out, {}});
     if (grad_attended) strip.multiply(update.values, strip.output_weights(), grad_attended);
   }
-  if (p.output.needs_bias_sums()) strip.normalize();  // for its column of ones
+  // Only its column of ones is read. That is wasteful, but few models give this output a bias.
+  if (p.output.needs_bias_sums()) strip.normalize();
   strip.add_output_gradient(update.values, strip.own_rows(plan.attention.attended));
 }
 

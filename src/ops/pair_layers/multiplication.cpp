@@ -1,5 +1,5 @@
-// Triangle multiplication. The front makes a and b as planes, the library multiplies each channel's two planes, and
-// the tail turns the planes of y into the update. No kernel transposes: the products read and write either order.
+// Triangle multiplication. The front makes a and b as planes, which are one [n, n] matrix for each channel. The library
+// multiplies each channel's two planes, and the tail turns the planes of y into the update.
 #include "ops/pair_layers/strip.h"
 
 namespace sidelong::layers {
@@ -35,8 +35,8 @@ void front(const Plan& plan, Executor& executor, const Band& band, const Matrix&
   const Span span{a ? kA : kBGate, b ? kB : kAGate};
   for_each_strip(plan, executor, band, [&](const Strip& strip) {
     if (plan.is_fused()) {
-      const int half = plan.blocks.in_front / 2;  // a's blocks, and then b's
-      const Blocks weights = plan.packed.part(a ? 0 : half, a && b ? 2 * half : half);
+      const int half = plan.sheets.in_front / 2;  // a's sheets, and then b's
+      const Sheets weights = plan.packed.part(a ? 0 : half, a && b ? 2 * half : half);
       return strip.run(MultiplicationFront{strip.fused(weights), {strip.own_columns(a), strip.own_columns(b)}});
     }
     strip.normalize(true);
@@ -68,7 +68,7 @@ void forward(const Plan& plan, Executor& executor) {
     front(plan, executor, band, a, is_one_band ? b : Matrix{});
     executor.multiply(as_batch(plan, a, band), as_batch(plan, b, whole, true), as_batch(plan, y, band));
     for_each_strip(plan, executor, band, [&](const Strip& strip) {
-      if (plan.is_fused()) return strip.run(MultiplicationTail{strip.fused(plan.tail_blocks()), strip.own_columns(y)});
+      if (plan.is_fused()) return strip.run(MultiplicationTail{strip.fused(plan.tail_sheets()), strip.own_columns(y)});
       strip.finish(make_update(plan, strip, y, strip.planes(plan.buffers.hidden, plan.problem.hidden())));
     });
   }
@@ -82,7 +82,7 @@ void tail_backward(const Plan& plan, const Strip& strip) {
     const Matrix normed =
         present_if(p.output.needs_sums(), strip.rows(plan.buffers.hidden, p.hidden() + plan.ones_columns));
     const Matrix grad_update = present_if(p.output.needs_sums(), strip.blank_update().values);
-    strip.run(MultiplicationTailBackward{strip.fused(plan.tail_blocks()), y, grad_y, grad_gate, normed, grad_update});
+    strip.run(MultiplicationTailBackward{strip.fused(plan.tail_sheets()), y, grad_y, grad_gate, normed, grad_update});
     return strip.add_output_gradient(grad_update, normed);
   }
   const Matrix hidden = strip.planes(plan.buffers.hidden, p.hidden());
@@ -100,7 +100,7 @@ void front_backward(const Plan& plan, const Strip& strip) {
   if (plan.is_fused()) {
     const Matrix grad = strip.rows(plan.buffers.projected, 4 * plan.problem.hidden());
     strip.run(MultiplicationFrontBackward{
-        strip.fused(plan.front_blocks()), {grad_a, grad_b}, output_gate.grad, grad, strip.normed_if_needed()});
+        strip.fused(plan.front_sheets()), {grad_a, grad_b}, output_gate.grad, grad, strip.normed_if_needed()});
     return strip.add_input_gradients({{{kA, kB}, grad}, output_gate});
   }
   strip.normalize(true);

@@ -2,7 +2,7 @@
 //
 // A band is some consecutive rows of z, the same in every entry of the batch. Its pairs are numbered by batch, row and
 // column. The multiplication pads the rows and the columns, so some numbers are pads. A strip is a range of these
-// numbers: the pairs that go through a chain of kernels together, while their temporaries are in the cache.
+// numbers: the pairs that go through a chain of kernels together, and that the chain's temporaries have room for.
 #pragma once
 
 #include "core/rows.h"

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cpu/parallel.h"
+#include "cuda/rows/alignment.h"
 #include "ops/pair_layers/attention_core.h"
 #include "ops/pair_layers/fused/fits.h"
 #include "ops/pair_layers/fused/steps.h"
@@ -21,7 +22,7 @@ constexpr int kMostBandRows = 1024;
 constexpr int kCpuStripPairs = 576;
 // A GPU's should fill the device for longer than its launches take. In place, it is also at most a share of the pairs.
 constexpr int kGpuStripPairs = 1 << 15, kFewestGpuStripPairs = 1 << 13, kStripsInPlace = 32;
-// A fused kernel's strip bounds only the temporaries of a backward pass. It is a number of tiles for each thread block.
+// A fused kernel's strip is all the pairs, unless it has temporaries. Then it is this many tiles for each thread block.
 constexpr int kFusedStripTiles = 6;
 constexpr int kStripMultiple = kPlaneMultiple * kPlaneMultiple;
 
@@ -29,6 +30,11 @@ constexpr int kStripMultiple = kPlaneMultiple * kPlaneMultiple;
 std::int64_t even_part(std::int64_t count, std::int64_t most, int multiple) {
   const std::int64_t parts = std::max<std::int64_t>(1, (count + most - 1) / most);
   return round_up(std::max<std::int64_t>(1, (count + parts - 1) / parts), multiple);
+}
+
+// The size of a strip that has all the pairs. It is never 0.
+std::int64_t one_strip(const Problem& p) {
+  return round_up(std::max<std::int64_t>(whole_band(p).pairs(), 1), kStripMultiple);
 }
 
 // Most fused forward passes keep all their temporaries in registers.
@@ -39,7 +45,7 @@ bool needs_strip_buffers(const Plan& plan) {
 
 std::int64_t fused_strip_pairs(const Plan& plan, const Hardware& hardware) {
   const Problem& p = plan.problem;
-  const std::int64_t all = round_up(whole_band(p).pairs() + 1, kStripMultiple);
+  const std::int64_t all = one_strip(p);
   if (!needs_strip_buffers(plan)) return all;
   const TileShape shape = tile_shape(plan.family, p.width(), p.kind == Kind::kTransition);
   const int wave = round_up(shape.pairs() * shape.blocks_together * hardware.multiprocessors, kStripMultiple);
@@ -61,7 +67,7 @@ void divide(Plan& plan, const Hardware& hardware) {
     const std::int64_t most = std::clamp<std::int64_t>(share, kFewestGpuStripPairs, kGpuStripPairs);
     plan.strip_pairs = even_part(plan.band_at(0).pairs(), most, kStripMultiple);
   } else {
-    plan.strip_pairs = std::min<std::int64_t>(kCpuStripPairs, round_up(whole.pairs() + 1, kStripMultiple));
+    plan.strip_pairs = std::min<std::int64_t>(kCpuStripPairs, one_strip(p));
     plan.workers = cpu::count_workers(hardware.threads, ceil_div(whole.pairs(), kCpuStripPairs));
   }
 }
@@ -72,10 +78,10 @@ Matrix reserve(Plan& plan, DataType type, std::int64_t rows, std::int64_t column
 
 void reserve_stack(Plan& plan, Stack& stack) {
   if (stack.count == 0) return;
-  const std::int64_t columns = stack.ones_column() + kColumnGroup;
+  const std::int64_t columns = stack.ones_column() + kColumnMultiple;
   stack.folded = reserve(plan, plan.problem.product_type, stack.rows, columns);
-  // A fused kernel reads whole groups of the bias.
-  stack.bias = row_of(reserve(plan, DataType::kFloat32, 1, round_up(stack.rows, kGroup)), 0);
+  // A fused kernel reads whole panels of the bias.
+  stack.bias = row_of(reserve(plan, DataType::kFloat32, 1, round_up(stack.rows, kPanel)), 0);
   if (stack.needs_sums()) {
     stack.sums = rows_of(reserve(plan, DataType::kFloat32, plan.workers * stack.rows, columns), 0, stack.rows);
   }
@@ -87,16 +93,16 @@ void reserve_strip_buffers(Plan& plan) {
     return std::exchange(plan.worker_bytes, plan.worker_bytes + round_up(bytes, kWorkspaceAlignment));
   };
   const auto channels = [&](std::int64_t count) {
-    return take(plan.strip_pairs * round_up(count, kColumnGroup) * size_of(p.product_type));
+    return take(plan.strip_pairs * round_up(count, kColumnMultiple) * size_of(p.product_type));
   };
   const bool is_attention = p.kind == Kind::kAttention;  // its projections and their result are whole tensors
   StripBuffers& buffers = plan.buffers;
-  buffers.normed = channels(p.input.ones_column() + kColumnGroup);
+  buffers.normed = channels(p.input.ones_column() + kColumnMultiple);
   buffers.mask = take(plan.strip_pairs * size_of(DataType::kFloat32));
   buffers.projected = channels(is_attention                      ? p.heads()
                                : p.kind == Kind::kMultiplication ? std::max(4 * p.hidden(), p.width())
                                                                  : p.input.rows);
-  buffers.hidden = channels(is_attention ? 0 : p.hidden() + kColumnGroup);
+  buffers.hidden = channels(is_attention ? 0 : p.hidden() + kColumnMultiple);
   buffers.update = channels(p.output.rows);
   for (std::size_t& grad : buffers.grads) grad = channels(p.grad_z && !plan.is_fused() ? p.width() : 0);
   buffers.partial = take(std::max(p.input.sums.count(), p.output.sums.count()) * size_of(plan.partial_type));
@@ -151,7 +157,7 @@ Plan plan(const Problem& problem, const Target& target) {
   // Forcing sm90 would only make the core refuse what sm80 can run.
   if (hardware.is_forced && hardware.family != Family::kSm90) plan.context.kernel = name_of(hardware.family);
   if (is_gpu(hardware.family)) {
-    plan.ones_columns = kPlaneMultiple;
+    plan.ones_columns = cuda::kOctet;  // aligned for cuBLAS, and all that a fused kernel writes
   } else {
     plan.partial_type = problem.product_type;
   }
@@ -160,9 +166,9 @@ Plan plan(const Problem& problem, const Target& target) {
   reserve_stack(plan, plan.problem.output);
   if (needs_strip_buffers(plan)) reserve_strip_buffers(plan);
   if (plan.is_fused()) {
-    plan.blocks = order_blocks(problem);
-    const int count = static_cast<int>(plan.blocks.sources.size());
-    plan.packed = {plan.workspace.reserve<std::byte>(count * kBlockBytes), count};
+    plan.sheets = order_sheets(problem);
+    const int count = static_cast<int>(plan.sheets.sources.size());
+    plan.packed = {plan.workspace.reserve<std::byte>(count * kSheetBytes), count};
   }
   if (problem.kind == Kind::kMultiplication) reserve_planes(plan);
   if (problem.kind == Kind::kAttention) reserve_attention(plan);

@@ -1,7 +1,7 @@
 // The sizes of a pass's bands and strips (see pairs.h), and its workspace.
 #pragma once
 
-#include "ops/pair_layers/fused/blocks.h"
+#include "ops/pair_layers/fused/sheets.h"
 #include "ops/pair_layers/saved.h"
 #include "ops/target.h"
 
@@ -46,12 +46,12 @@ struct Plan {
   std::size_t core_bytes = 0;
 
   // The fused kernels' weights.
-  BlockOrder blocks{};
-  Blocks packed{};
+  SheetOrder sheets{};
+  Sheets packed{};
 
   bool is_fused() const { return family == Family::kSm80 || family == Family::kSm90; }
-  Blocks front_blocks() const { return packed.part(0, blocks.in_front); }
-  Blocks tail_blocks() const { return packed.part(blocks.in_front, packed.count - blocks.in_front); }
+  Sheets front_sheets() const { return packed.part(0, sheets.in_front); }
+  Sheets tail_sheets() const { return packed.part(sheets.in_front, packed.count - sheets.in_front); }
 
   // The band that starts at a row.
   Band band_at(std::int64_t first_row) const;

@@ -1,7 +1,7 @@
 // A checked call of any layer.
 //
 // The incoming direction and the ending node are gone by now: every pair tensor has had its rows and columns swapped,
-// and the multiplication's a and b have changed places.
+// and the multiplication's a and b have changed places, with their gates.
 #pragma once
 
 #include <string_view>
@@ -14,8 +14,8 @@ namespace sidelong::layers {
 
 enum class Kind : std::uint8_t { kMultiplication, kAttention, kTransition, kPairBias };
 
-// The projections of each layer's input stack. The multiplication's order keeps together all that are made at once:
-// a's two, b's two, and the two gates.
+// The projections of each layer's input stack. In the multiplication's order, every span that one product makes is
+// consecutive: a and its gate, b and its gate, or the two gates alone.
 inline constexpr int kA = 0, kAGate = 1, kBGate = 2, kB = 3, kOutputGate = 4;
 inline constexpr int kQuery = 0, kKey = 1, kValue = 2, kAttentionGate = 3, kAttentionBias = 4;
 inline constexpr int kHidden = 0, kHiddenGate = 1;

@@ -1,4 +1,4 @@
-// One unit of each step of steps.h, for a CPU and a GPU alike. A Team supplies what differs:
+// One task of each step of steps.h, for a CPU and a GPU alike. A Team supplies what differs:
 //
 // | Member                            | Meaning                                                                  |
 // |-----------------------------------|--------------------------------------------------------------------------|
@@ -174,7 +174,7 @@ SIDELONG_HOST_DEVICE void apply(const Normalize& step, std::int64_t pair, const 
   Team::prefetch(step.pairs[pair + kPrefetchPairs].in(step.z));
   const Position at = step.pairs[pair];
   const Line z = at.in(step.z), normed = row_of(step.normed, pair);
-  const std::int64_t width = z.shape[0], ones_column = normed.shape[0] - kColumnGroup;
+  const std::int64_t width = z.shape[0], ones_column = normed.shape[0] - kColumnMultiple;
   const Moments<float> moments = at.is_real ? row_moments(team, z, step.how) : Moments<float>{0, 0, 0};
   along(team, normed.shape[0], [&](std::int64_t c) {
     Team::store(normed, c,

@@ -80,7 +80,7 @@ void run_pass(const Plan& plan, Executor& executor) {
     if (p.output.count != 0) executor.run(Fold{p.output});
     if (plan.packed.count != 0) {
       Pack pack{p.input.folded, p.output.folded, plan.packed, {}};
-      std::ranges::copy(plan.blocks.sources, pack.sources);
+      std::ranges::copy(plan.sheets.sources, pack.sources);
       executor.run(pack);
     }
     constexpr std::array kPasses = {run_multiplication, run_attention, run_transition, run_pair_bias};

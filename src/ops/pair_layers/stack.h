@@ -18,9 +18,9 @@
 
 namespace sidelong::layers {
 
-// The input's columns are padded with zeros to a multiple of this. One more such group follows, with the 1 in its
-// first column.
-inline constexpr int kColumnGroup = 16;
+// The input's columns are padded with zeros to a multiple of this. That many more follow, and the first of them
+// holds the 1.
+inline constexpr int kColumnMultiple = 16;
 
 struct Projection {
   Matrix weight, grad_weight;
@@ -47,11 +47,11 @@ struct Stack {
   std::int64_t width = 0;  // of the input
 
   // In the workspace.
-  Matrix folded{};  // [rows, ones_column() + kColumnGroup], in the products' type
+  Matrix folded{};  // [rows, ones_column() + kColumnMultiple], in the products' type
   Line bias{};      // W h + b again, in float32
   Matrix sums{};    // [G | s] in float32, like `folded`. Each worker has one, and the first gets the total.
 
-  SIDELONG_HOST_DEVICE std::int64_t ones_column() const { return round_up(width, kColumnGroup); }
+  SIDELONG_HOST_DEVICE std::int64_t ones_column() const { return round_up(width, kColumnMultiple); }
 
   SIDELONG_HOST_DEVICE const Projection& projection_at(std::int64_t row) const {
     int i = count - 1;

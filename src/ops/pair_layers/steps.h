@@ -1,6 +1,6 @@
 // The arguments of the row kernels, which do all that lies between the library's products.
 //
-// A step's work falls into independent units, and a team of threads takes each unit. row_kernels.h has their code,
+// A step's work falls into independent tasks, and a team of threads takes each task. row_kernels.h has their code,
 // which is the same for a CPU and a GPU. Matrices have a row for each pair, or, as planes, a column.
 #pragma once
 
@@ -13,13 +13,13 @@ namespace sidelong::layers {
 
 // How a step divides.
 struct Division {
-  enum class Unit : std::uint8_t {
+  enum class Task : std::uint8_t {
     kRow,        // its members take turns along a row
     kSummedRow,  // the same, and they add up their parts
     kColumns,    // a vector's worth of columns; its members take turns down them, and add up their parts
   };
 
-  Unit unit;
+  Task task;
   std::int64_t rows, columns;
 };
 
@@ -28,7 +28,7 @@ struct Fold {
   static constexpr std::string_view kName = "fold_weights";
   Stack stack;
 
-  Division division() const { return {Division::Unit::kSummedRow, stack.rows, stack.folded.shape[1]}; }
+  Division division() const { return {Division::Task::kSummedRow, stack.rows, stack.folded.shape[1]}; }
 };
 
 // From a stack's `sums` to the gradients of its projections.
@@ -36,7 +36,7 @@ struct Unfold {
   static constexpr std::string_view kName = "unfold_gradients";
   Stack stack;
 
-  Division division() const { return {Division::Unit::kRow, stack.rows, stack.width}; }
+  Division division() const { return {Division::Task::kRow, stack.rows, stack.width}; }
 };
 
 // The same to those of its norm.
@@ -44,7 +44,7 @@ struct UnfoldNorm {
   static constexpr std::string_view kName = "unfold_norm_gradients";
   Stack stack;
 
-  Division division() const { return {Division::Unit::kColumns, stack.rows, stack.width}; }
+  Division division() const { return {Division::Task::kColumns, stack.rows, stack.width}; }
 };
 
 // sum = before + term. Either may be absent.
@@ -52,7 +52,7 @@ struct Add {
   static constexpr std::string_view kName = "add";
   Matrix before, term, sum;
 
-  Division division() const { return {Division::Unit::kRow, sum.shape[0], sum.shape[1]}; }
+  Division division() const { return {Division::Task::kRow, sum.shape[0], sum.shape[1]}; }
 };
 
 // Writes [n | 1] of stack.h, which is all zeros at a pad, and gathers the mask.
@@ -64,7 +64,7 @@ struct Normalize {
   Matrix normed;
   Line gathered_mask;
 
-  Division division() const { return {Division::Unit::kSummedRow, pairs.count(), z.shape[3]}; }
+  Division division() const { return {Division::Task::kSummedRow, pairs.count(), z.shape[3]}; }
 };
 
 // grad_z = `residual`, if that is present, plus the gradient through the norm of the sum of `grads`.
@@ -75,7 +75,7 @@ struct NormalizeBackward {
   PairTensor z, residual, grad_z;
   Matrix grads[2];
 
-  Division division() const { return {Division::Unit::kSummedRow, pairs.count(), z.shape[3]}; }
+  Division division() const { return {Division::Task::kSummedRow, pairs.count(), z.shape[3]}; }
 };
 
 struct NormalizePlanes {
@@ -83,7 +83,7 @@ struct NormalizePlanes {
   Normalization how;
   Matrix y, normed;
 
-  Division division() const { return {Division::Unit::kColumns, y.shape[0], y.shape[1]}; }
+  Division division() const { return {Division::Task::kColumns, y.shape[0], y.shape[1]}; }
 };
 
 struct NormalizePlanesBackward {
@@ -91,7 +91,7 @@ struct NormalizePlanesBackward {
   Normalization how;
   Matrix y, grad_normed, grad_y;
 
-  Division division() const { return {Division::Unit::kColumns, y.shape[0], y.shape[1]}; }
+  Division division() const { return {Division::Task::kColumns, y.shape[0], y.shape[1]}; }
 };
 
 // gated = values * sigmoid(gates) * mask, as planes.
@@ -101,7 +101,7 @@ struct GatePlanes {
   Line mask;
   Matrix gated;
 
-  Division division() const { return {Division::Unit::kRow, gates.shape[0], gates.shape[1]}; }
+  Division division() const { return {Division::Task::kRow, gates.shape[0], gates.shape[1]}; }
 };
 
 // The gradients replace `gates` and `values`. It needs no values, since it has `gated`.
@@ -118,7 +118,7 @@ struct Activate {
   static constexpr std::string_view kName = "activate";
   Matrix values, gates, hidden;
 
-  Division division() const { return {Division::Unit::kRow, values.shape[0], values.shape[1]}; }
+  Division division() const { return {Division::Task::kRow, values.shape[0], values.shape[1]}; }
 };
 
 // `hidden` comes in as its own gradient, and leaves as its value. The gradients replace `values` and `gates`.
@@ -143,7 +143,7 @@ struct Finish {
   Update update;
   PairTensor residual, out;
 
-  Division division() const { return {Division::Unit::kRow, pairs.count(), update.values.shape[1]}; }
+  Division division() const { return {Division::Task::kRow, pairs.count(), update.values.shape[1]}; }
 };
 
 // The values' gradient replaces them. Only the gates' gradient reads them.
@@ -154,7 +154,7 @@ struct FinishBackward {
   PairTensor grad_out;
   Matrix grad_gates;
 
-  Division division() const { return {Division::Unit::kRow, pairs.count(), update.values.shape[1]}; }
+  Division division() const { return {Division::Task::kRow, pairs.count(), update.values.shape[1]}; }
 };
 
 using Step =

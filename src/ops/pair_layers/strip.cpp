@@ -12,7 +12,7 @@ void Strip::multiply(const Matrix& a, const Matrix& b, const Matrix& c) const {
 }
 
 Matrix Strip::rows(std::size_t buffer, std::int64_t channels) const {
-  const std::int64_t stride = round_up(channels, kColumnGroup);
+  const std::int64_t stride = round_up(channels, kColumnMultiple);
   return columns_of(row_major(address(buffer), plan_.problem.product_type, pairs.count(), stride), 0, channels);
 }
 
@@ -71,7 +71,7 @@ void Strip::add_to_sums(const Stack& stack, Span span, std::int64_t first_column
   const Matrix partial{address(plan_.buffers.partial),
                        plan_.partial_type,
                        {sums.shape[0], sums.shape[1]},
-                       {round_up(sums.shape[1], kColumnGroup), 1}};
+                       {round_up(sums.shape[1], kColumnMultiple), 1}};
   multiply(transposed(grad), input, partial);
   run(Add{is_first_ ? Matrix{} : sums, partial, sums});
 }
@@ -115,7 +115,7 @@ void Strip::pass_back(std::initializer_list<Source> sources) const {
   run(step);
 }
 
-Fused Strip::fused(const Blocks& weights) const {
+Fused Strip::fused(const Sheets& weights) const {
   const Problem& p = plan_.problem;
   const PairTensor& residual = p.is_backward ? p.grad_out : p.z;
   return {.pairs = pairs,
@@ -127,9 +127,10 @@ Fused Strip::fused(const Blocks& weights) const {
           .z = p.z,
           .mask = p.mask,
           .dropout_scale = p.dropout_scale,
-          .residual = p.residual ? residual : PairTensor{},
-          .out = p.is_backward ? p.grad_z : p.out,
-          .grad_out = p.grad_out};
+          .out = p.out,
+          .grad_out = p.grad_out,
+          .grad_z = p.grad_z,
+          .residual = p.residual ? residual : PairTensor{}};
 }
 
 Matrix Strip::normed_if_needed() const { return present_if(plan_.problem.input.needs_sums(), normed()); }

@@ -53,7 +53,7 @@ class Strip {
   void pass_back(std::initializer_list<Source> sources) const;
 
   // What a fused kernel with these weights takes.
-  Fused fused(const Blocks& weights) const;
+  Fused fused(const Sheets& weights) const;
   // Where a fused kernel leaves normed(); absent if no product will read that.
   Matrix normed_if_needed() const;
 

@@ -134,18 +134,18 @@ struct Thread {
 
 // The step is copied, so that the compiler knows that no store changes it.
 template <class AnyStep>
-[[gnu::flatten]] void run_units(const AnyStep step) {
+[[gnu::flatten]] void run_tasks(const AnyStep step) {
   const Division division = step.division();
-  const bool by_columns = division.unit == Division::Unit::kColumns;
+  const bool by_columns = division.task == Division::Task::kColumns;
   const std::int64_t end = by_columns ? division.columns : division.rows;
-  for (std::int64_t unit = 0; unit < end; unit += by_columns ? Thread::kLanes : 1) apply(step, unit, Thread{});
+  for (std::int64_t task = 0; task < end; task += by_columns ? Thread::kLanes : 1) apply(step, task, Thread{});
 }
 
 }  // namespace
 
 template <>
 void run_on_cpu<Family::SIDELONG_FAMILY>(const Step& step) {
-  std::visit([](const auto& each) { run_units(each); }, step);
+  std::visit([](const auto& each) { run_tasks(each); }, step);
 }
 
 }  // namespace sidelong::layers

@@ -118,7 +118,7 @@ struct Threads {
 struct Teams {
   std::int64_t count;
   std::int64_t members;
-  int unit_step;  // from one team's unit to the next
+  int task_step;  // from one team's task to the next
 };
 
 Teams teams_for(const Division& division) {
@@ -128,10 +128,10 @@ Teams teams_for(const Division& division) {
   // With 16 rows a thread, a team over 128 planes is a quarter of a warp, which then reads 64 bytes of each plane.
   constexpr int kRowsPerThread = 16;
   const std::int64_t octets = ceil_div(division.columns, kOctet);
-  if (division.unit == Division::Unit::kColumns) {
+  if (division.task == Division::Task::kColumns) {
     return {octets, within_warp(ceil_div(division.rows, kRowsPerThread)), kOctet};
   }
-  return {division.rows, division.unit == Division::Unit::kSummedRow ? within_warp(octets) : octets, 1};
+  return {division.rows, division.task == Division::Task::kSummedRow ? within_warp(octets) : octets, 1};
 }
 
 template <class AnyStep>
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     row_kernel(const __grid_constant__ AnyStep step, Teams teams, Divisor by_members) {
   std::int64_t team = grid_thread();
   const std::int64_t member = by_members.divide(team);
-  if (team < teams.count) apply(step, team * teams.unit_step, Threads{member, teams.members});
+  if (team < teams.count) apply(step, team * teams.task_step, Threads{member, teams.members});
 }
 
 }  // namespace

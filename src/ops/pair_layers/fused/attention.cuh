@@ -5,6 +5,9 @@
 
 namespace sidelong::layers {
 
+// The stack's rows for q, k, v and the gate, which come before the pair bias's. The pair bias layer has none.
+SIDELONG_DEVICE int token_rows(const Fused& step) { return 4 * step.hidden; }
+
 // Calls visit(index among a unit's floats, offset in the tensor) for the thread's heads of its real pairs.
 template <class T, class Visit>
 SIDELONG_DEVICE void for_each_head(const WarpTile<T>& tile, const PairTensor& bias, const Visit& visit) {
@@ -19,16 +22,16 @@ SIDELONG_DEVICE void for_each_head(const WarpTile<T>& tile, const PairTensor& bi
   }
 }
 
-template <int G, class T, class Engine>
+template <int P, class T, class Engine>
 SIDELONG_DEVICE void apply(const AttentionFront& step, const WarpTile<T>& tile, Engine& engine) {
-  const Normed<T, G> x(step, tile);
+  const Normed<T, P> x(step, tile);
   const TileRows<T> projected = tile.rows(step.projected);
-  const int bias_row = kAttentionBias * step.hidden;
+  const int bias_row = token_rows(step);
 #pragma unroll 1
-  for (int first = step.projected ? 0 : bias_row; first < bias_row + (step.bias ? kGroup : 0); first += kGroup) {
-    GroupSums sums;
-    start_group(sums, step.input_bias, first);
-    engine.multiply(sums, x.groups);
+  for (int first = step.projected ? 0 : bias_row; first < bias_row + (step.bias ? kPanel : 0); first += kPanel) {
+    PanelSums sums;
+    start_panel(sums, step.input_bias, first);
+    engine.multiply(sums, x.panels);
     if (first < bias_row) {
       projected.store(sums, first), projected.store(sums + kUnitFloats, first + kUnit);
     } else {
@@ -37,43 +40,43 @@ SIDELONG_DEVICE void apply(const AttentionFront& step, const WarpTile<T>& tile, 
   }
 }
 
-template <int G, class T, class Engine>
+template <int P, class T, class Engine>
 SIDELONG_DEVICE void apply(const AttentionTail& step, const WarpTile<T>& tile, Engine& engine) {
-  tile.rows(step.residual).prefetch(G * kGroup);
-  GroupSums update[G];
+  tile.rows(step.residual).prefetch(P * kPanel);
+  PanelSums update[P];
   start_update(update, step);
   add_product(update, tile, step.attended, engine);
   finish(step, tile, update);
 }
 
-template <int G, class T, class Engine>
+template <int P, class T, class Engine>
 SIDELONG_DEVICE void apply(const AttentionTailBackward& step, const WarpTile<T>& tile, Engine& engine) {
-  GroupWords grad[G];
+  PanelWords grad[P];
   read_update_gradient(grad, step, tile, step.grad_update);
   const TileRows<T> grad_attended = tile.rows(step.grad_attended);
 #pragma unroll 1
-  for (int first = 0; first < step.hidden; first += kGroup) {
-    GroupSums sums = {};
+  for (int first = 0; first < step.hidden; first += kPanel) {
+    PanelSums sums = {};
     engine.multiply(sums, grad);
     grad_attended.store(sums, first), grad_attended.store(sums + kUnitFloats, first + kUnit);
   }
 }
 
-template <int G, class T, class Engine>
+template <int P, class T, class Engine>
 SIDELONG_DEVICE void apply(const AttentionFrontBackward& step, const WarpTile<T>& tile, Engine& engine) {
-  if (step.out) tile.rows(step.grad_projected).prefetch(kAttentionBias * step.hidden);
-  const Normed<T, G> x(step, tile);
+  if (step.grad_z) tile.rows(step.grad_projected).prefetch(token_rows(step));
+  const Normed<T, P> x(step, tile);
   x.store(tile, step.normed);
-  GroupSums grad_x[G] = {};
-  if (step.out) tile.rows(step.residual).prefetch(G * kGroup);
-  if (step.out && step.grad_projected) add_product(grad_x, tile, step.grad_projected, engine);
+  PanelSums grad_x[P] = {};
+  if (step.grad_z) tile.rows(step.residual).prefetch(P * kPanel);
+  if (step.grad_z && step.grad_projected) add_product(grad_x, tile, step.grad_projected, engine);
 
   float by_head[kUnitFloats] = {};
   for_each_head(tile, step.grad_bias, [&](int i, std::int64_t at) { by_head[i] = cuda::load(step.grad_bias, at); });
-  GroupWords grad_bias = {};
+  PanelWords grad_bias = {};
   round_units<T>(grad_bias, by_head);
   if (first_own_channel() < step.grad_bias.shape[3]) tile.rows(step.gathered_grad_bias).store_words(grad_bias, 0);
-  if (!step.out) return;
+  if (!step.grad_z) return;
   engine.spread(grad_x, grad_bias);
   write_gradient_of_z(step, tile, x, grad_x);
 }

@@ -14,7 +14,7 @@ bool has_fused_sizes(const Problem& p, const Hardware& hardware) {
   if (p.kind == Kind::kPairBias) return p.input.rows <= kMostFusedHeads;
   if (p.kind == Kind::kMultiplication) return p.hidden() == p.width() && p.product_type == DataType::kBFloat16;
   if (p.kind == Kind::kAttention && p.heads() > kMostFusedHeads) return false;
-  return p.hidden() % kGroup == 0 && p.hidden() <= kMostFusedHidden;
+  return p.hidden() % kPanel == 0 && p.hidden() <= kMostFusedHidden;
 }
 
 // Whether every pair's channels are 16-byte vectors of a type that the kernels read.

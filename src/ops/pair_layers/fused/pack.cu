@@ -1,4 +1,4 @@
-// Packs the weights into blocks, and finds the instance of a fused kernel.
+// Packs the weights into sheets, and finds the instance of a fused kernel.
 #include "cuda/runtime.cuh"
 #include "ops/pair_layers/fused/steps.h"
 #include "ops/pair_layers/fused/tile.cuh"
@@ -6,12 +6,12 @@
 namespace sidelong::layers {
 namespace {
 
-constexpr int kChunksPerLine = kGroup / kOctet;
+constexpr int kChunksPerLine = kPanel / kOctet;
 
-// A block is 64 lines of 128 bytes: a line for each input, with its 64 outputs. Chunk c of line k lies at c ^ (k % 8),
+// A sheet is 64 lines of 128 bytes: a line for each input, with its 64 outputs. Chunk c of line k lies at c ^ (k % 8),
 // which is the swizzle that wgmma reads, and which spares ldmatrix its bank conflicts. A thread writes one chunk.
-__global__ void __launch_bounds__(kGroup* kChunksPerLine) pack_kernel(const __grid_constant__ Pack step) {
-  const BlockSource source = step.sources[blockIdx.x];
+__global__ void __launch_bounds__(kPanel* kChunksPerLine) pack_kernel(const __grid_constant__ Pack step) {
+  const SheetSource source = step.sources[blockIdx.x];
   const Matrix& weights = source.from_output_stack ? step.output : step.input;
   const int line = static_cast<int>(threadIdx.x) / kChunksPerLine, chunk = threadIdx.x % kChunksPerLine;
   const int input = (source.first_input + line / kUnit) * kUnit + channel_at(line % kUnit);
@@ -24,8 +24,8 @@ __global__ void __launch_bounds__(kGroup* kChunksPerLine) pack_kernel(const __gr
     const std::uint32_t bits = row < weights.shape[0] ? *weights.at<std::uint16_t>(row, column) : 0;
     words[i / 2] |= bits << (i % 2 * 16);
   }
-  auto* block = reinterpret_cast<uint4*>(step.packed.data + std::size_t{blockIdx.x} * kBlockBytes);
-  block[line * kChunksPerLine + (chunk ^ line % kChunksPerLine)] = {words[0], words[1], words[2], words[3]};
+  auto* sheet = reinterpret_cast<uint4*>(step.packed.data + std::size_t{blockIdx.x} * kSheetBytes);
+  sheet[line * kChunksPerLine + (chunk ^ line % kChunksPerLine)] = {words[0], words[1], words[2], words[3]};
 }
 
 template <Family Kernels, DataType Type>
@@ -47,7 +47,7 @@ void launch_for_type(const FusedStep& step, DataType type, const cuda::Queue& qu
 }  // namespace
 
 void launch(const Pack& step, const cuda::Queue& queue) {
-  cuda::launch(pack_kernel, {step.packed.count, kGroup * kChunksPerLine}, queue, step);
+  cuda::launch(pack_kernel, {step.packed.count, kPanel * kChunksPerLine}, queue, step);
 }
 
 void launch(const FusedStep& step, Family family, DataType product_type, const cuda::Queue& queue) {

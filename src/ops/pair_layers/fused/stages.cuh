@@ -1,17 +1,17 @@
-// The prologues and the epilogues that several fused kernels have. G is the width in groups.
+// The prologues and the epilogues that several fused kernels have. P is the width in panels.
 //
-// An Engine multiplies by the next blocks of the stream, and returns when the sums are ready:
+// An Engine adds products with the next sheets of the stream to `sums`, and returns when those are ready:
 //
-//   multiply(sums, inputs[G])   G blocks: one group of outputs from all the groups of inputs
-//   spread(sums[G], input)      G blocks: one group of inputs' part of all the outputs
+//   multiply(sums, inputs[P])   P sheets: one panel of outputs, from all the panels of inputs
+//   spread(sums[P], input)      P sheets: one panel of inputs' part of all the outputs
 #pragma once
 
 #include "ops/pair_layers/fused/tile.cuh"
 
 namespace sidelong::layers {
 
-// The sum of term(i) over those of a thread's floats, from First on, that belong to one side of its pair, and then over
-// the quad. As a tree, it is exact for a constant pair, whose norm must come out as zero.
+// The sum of term(i) over the Count floats from First on, for one of the thread's two pairs. As a tree, it is exact for
+// a constant pair, whose norm must come out as zero.
 template <int Count, int First = 0, class Term>
 SIDELONG_DEVICE float thread_sum(int side, const Term& term) {
   if constexpr (Count == 4) {
@@ -21,31 +21,31 @@ SIDELONG_DEVICE float thread_sum(int side, const Term& term) {
   }
 }
 
-template <int G, class Term>
+template <int P, class Term>
 SIDELONG_DEVICE float row_mean(int side, const Term& term) {
-  return cuda::sum_across(thread_sum<2 * G * kUnitFloats>(side, term), kQuad) * (1.0F / (G * kGroup));
+  return cuda::sum_across(thread_sum<2 * P * kUnitFloats>(side, term), kQuad) * (1.0F / (P * kPanel));
 }
 
 // The tile with zero mean and unit variance, rounded, as the left operand of products. It is zero at pads.
-template <class T, int G>
+template <class T, int P>
 struct Normed {
-  static constexpr int kFloats = 2 * G * kUnitFloats;
+  static constexpr int kFloats = 2 * P * kUnitFloats;
 
-  GroupWords groups[G];
+  PanelWords panels[P];
   float inverse_deviation[2];
 
   SIDELONG_DEVICE Normed(const Fused& step, const WarpTile<T>& tile) {
     float x[kFloats];
-    tile.rows(step.z).template load<2 * G>(x, 0);
+    tile.rows(step.z).template load<2 * P>(x, 0);
     normalize(x, step.how);
   }
 
   SIDELONG_DEVICE Normed(const TilePlanes& planes, Normalization how) {
     std::uint32_t words[kFloats / 2];
 #pragma unroll
-    for (int unit = 0; unit < 2 * G; ++unit) planes.fetch(words + unit * kUnitWords, unit * kUnit);
+    for (int unit = 0; unit < 2 * P; ++unit) planes.fetch(words + unit * kUnitWords, unit * kUnit);
 #pragma unroll
-    for (int unit = 0; unit < 2 * G; ++unit) planes.arrange(words + unit * kUnitWords);
+    for (int unit = 0; unit < 2 * P; ++unit) planes.arrange(words + unit * kUnitWords);
     float x[kFloats];
 #pragma unroll
     for (int i = 0; i < kFloats; ++i) x[i] = widened<T>(words, i);
@@ -53,16 +53,16 @@ struct Normed {
   }
 
   SIDELONG_DEVICE float operator[](int i) const {
-    return widened<T>(groups[i / (2 * kUnitFloats)], i % (2 * kUnitFloats));
+    return widened<T>(panels[i / (2 * kUnitFloats)], i % (2 * kUnitFloats));
   }
 
   // As [n | 1] of stack.h. The products take one octet from the 1 on.
   SIDELONG_DEVICE void store(const WarpTile<T>& tile, const Matrix& to) const {
     const TileRows<T> rows = tile.rows(to);
 #pragma unroll
-    for (int g = 0; g < G; ++g) rows.template store_words<2>(groups[g], g * kGroup);
+    for (int p = 0; p < P; ++p) rows.template store_words<2>(panels[p], p * kPanel);
     const std::uint32_t ones[kUnitWords] = {cuda::pack<T>(tile.is_real(0), 0), cuda::pack<T>(tile.is_real(1), 0)};
-    if (first_own_channel() == 0) rows.store_words(ones, G * kGroup);
+    if (first_own_channel() == 0) rows.store_words(ones, P * kPanel);
   }
 
   // Calls use(unit, its 16 floats) with the gradient of the norm's input, for grad(i), the gradient of its output.
@@ -71,11 +71,11 @@ struct Normed {
     float mean[2], along_normed[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      mean[side] = how.rms ? 0 : row_mean<G>(side, grad);
-      along_normed[side] = row_mean<G>(side, [&](int i) { return grad(i) * (*this)[i]; });
+      mean[side] = how.rms ? 0 : row_mean<P>(side, grad);
+      along_normed[side] = row_mean<P>(side, [&](int i) { return grad(i) * (*this)[i]; });
     }
 #pragma unroll
-    for (int unit = 0; unit < 2 * G; ++unit) {
+    for (int unit = 0; unit < 2 * P; ++unit) {
       float result[kUnitFloats];
 #pragma unroll
       for (int i = 0; i < kUnitFloats; ++i) {
@@ -90,18 +90,18 @@ struct Normed {
   SIDELONG_DEVICE void normalize(float (&x)[kFloats], Normalization how) {
     float mean[2];
 #pragma unroll
-    for (int side = 0; side < 2; ++side) mean[side] = how.rms ? 0 : row_mean<G>(side, [&](int i) { return x[i]; });
+    for (int side = 0; side < 2; ++side) mean[side] = how.rms ? 0 : row_mean<P>(side, [&](int i) { return x[i]; });
 #pragma unroll
     for (int i = 0; i < kFloats; ++i) x[i] -= mean[side_of(i)];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const float variance = row_mean<G>(side, [&](int i) { return x[i] * x[i]; }) + how.eps;
+      const float variance = row_mean<P>(side, [&](int i) { return x[i] * x[i]; }) + how.eps;
       inverse_deviation[side] = variance <= 0 ? 0 : rsqrtf(variance);
     }
 #pragma unroll
     for (int i = 0; i < kFloats; ++i) x[i] *= inverse_deviation[side_of(i)];
 #pragma unroll
-    for (int g = 0; g < G; ++g) round_units<T, 2>(groups[g], x + g * 2 * kUnitFloats);
+    for (int p = 0; p < P; ++p) round_units<T, 2>(panels[p], x + p * 2 * kUnitFloats);
   }
 };
 
@@ -137,8 +137,8 @@ class UpdateScale {
 template <class T>
 class Output {
  public:
-  SIDELONG_DEVICE Output(const Fused& step, const WarpTile<T>& tile)
-      : residual_(tile.rows(step.residual)), out_(tile.rows(step.out)) {}
+  SIDELONG_DEVICE Output(const Fused& step, const WarpTile<T>& tile, const PairTensor& out)
+      : residual_(tile.rows(step.residual)), out_(tile.rows(out)) {}
 
   SIDELONG_DEVICE void write(const float* unit, int first) const {
     float total[kUnitFloats];
@@ -152,19 +152,19 @@ class Output {
   TileRows<T> residual_, out_;
 };
 
-template <int G>
-SIDELONG_DEVICE void start_update(GroupSums (&update)[G], const Fused& step) {
+template <int P>
+SIDELONG_DEVICE void start_update(PanelSums (&update)[P], const Fused& step) {
 #pragma unroll
-  for (int g = 0; g < G; ++g) start_group(update[g], step.output_bias, g * kGroup);
+  for (int p = 0; p < P; ++p) start_panel(update[p], step.output_bias, p * kPanel);
 }
 
-template <class T, int G>
-SIDELONG_DEVICE void finish(const Fused& step, const WarpTile<T>& tile, GroupSums (&update)[G],
+template <class T, int P>
+SIDELONG_DEVICE void finish(const Fused& step, const WarpTile<T>& tile, PanelSums (&update)[P],
                             const PairTensor& mask = {}) {
   const UpdateScale<T> scale(step, tile, mask);
-  const Output<T> output(step, tile);
+  const Output<T> output(step, tile, step.out);
 #pragma unroll
-  for (int unit = 0; unit < 2 * G; ++unit) {
+  for (int unit = 0; unit < 2 * P; ++unit) {
     float* own = update[unit / 2] + unit % 2 * kUnitFloats;
     scale.apply(own, unit * kUnit);
     output.write(own, unit * kUnit);
@@ -172,31 +172,31 @@ SIDELONG_DEVICE void finish(const Fused& step, const WarpTile<T>& tile, GroupSum
 }
 
 // The gradient of an update that has no gate, rounded. It also goes to `kept`.
-template <class T, int G>
-SIDELONG_DEVICE void read_update_gradient(GroupWords (&grad)[G], const Fused& step, const WarpTile<T>& tile,
+template <class T, int P>
+SIDELONG_DEVICE void read_update_gradient(PanelWords (&grad)[P], const Fused& step, const WarpTile<T>& tile,
                                           const Matrix& kept, const PairTensor& mask = {}) {
   const UpdateScale<T> scale(step, tile, mask);
   const TileRows<T> from = tile.rows(step.grad_out), to = tile.rows(kept);
 #pragma unroll
-  for (int g = 0; g < G; ++g) {
-    GroupSums x;
-    from.template load<2>(x, g * kGroup);
-    scale.apply(x, g * kGroup), scale.apply(x + kUnitFloats, g * kGroup + kUnit);
-    round_units<T, 2>(grad[g], x);
-    to.template store_words<2>(grad[g], g * kGroup);
+  for (int p = 0; p < P; ++p) {
+    PanelSums x;
+    from.template load<2>(x, p * kPanel);
+    scale.apply(x, p * kPanel), scale.apply(x + kUnitFloats, p * kPanel + kUnit);
+    round_units<T, 2>(grad[p], x);
+    to.template store_words<2>(grad[p], p * kPanel);
   }
 }
 
-// sums += the tile's rows of a matrix, times the next blocks. Each group loads during the product of the one before.
-template <class T, int G, class Engine>
-SIDELONG_DEVICE void add_product(GroupSums (&sums)[G], const WarpTile<T>& tile, const Matrix& m, Engine& engine) {
+// sums += the tile's rows of a matrix, times the next sheets. Each panel loads during the product of the one before.
+template <class T, int P, class Engine>
+SIDELONG_DEVICE void add_product(PanelSums (&sums)[P], const WarpTile<T>& tile, const Matrix& m, Engine& engine) {
   const TileRows<T> rows = tile.rows(m);
   const int channels = static_cast<int>(m.shape[1]);
-  GroupWords next;
+  PanelWords next;
   rows.template load_words<2>(next, 0);
 #pragma unroll 1
-  for (int first = kGroup; first <= channels; first += kGroup) {
-    GroupWords input;
+  for (int first = kPanel; first <= channels; first += kPanel) {
+    PanelWords input;
 #pragma unroll
     for (int i = 0; i < 2 * kUnitWords; ++i) input[i] = next[i];
     if (first < channels) rows.template load_words<2>(next, first);
@@ -205,10 +205,10 @@ SIDELONG_DEVICE void add_product(GroupSums (&sums)[G], const WarpTile<T>& tile, 
 }
 
 // From the gradient of the normed z to that of z.
-template <class T, int G>
-SIDELONG_DEVICE void write_gradient_of_z(const Fused& step, const WarpTile<T>& tile, const Normed<T, G>& x,
-                                         const GroupSums (&grad)[G]) {
-  const Output<T> output(step, tile);
+template <class T, int P>
+SIDELONG_DEVICE void write_gradient_of_z(const Fused& step, const WarpTile<T>& tile, const Normed<T, P>& x,
+                                         const PanelSums (&grad)[P]) {
+  const Output<T> output(step, tile, step.grad_z);
   x.pass_back(
       step.how, [&](int i) { return grad[i / (2 * kUnitFloats)][i % (2 * kUnitFloats)]; },
       [&](int unit, const float* result) { output.write(result, unit * kUnit); });

@@ -8,26 +8,25 @@
 #include <variant>
 
 #include "cuda/device.h"
-#include "ops/pair_layers/fused/blocks.h"
+#include "ops/pair_layers/fused/sheets.h"
 
 namespace sidelong::layers {
 
 inline constexpr int kMostFusedHeads = kUnit;
 inline constexpr int kMostFusedHidden = 1024;
-// Up to this width, a thread's registers hold the transition's input, its output and a group of hidden channels.
+// Up to this width, a thread's registers hold the transition's input, its output and a panel of hidden channels.
 inline constexpr int kWidestInRegisters = 128;
 
 // What every fused kernel has.
 struct Fused {
   Pairs pairs;
-  Blocks weights;
+  Sheets weights;
   Normalization how;
   int hidden;
   const float *input_bias, *output_bias;  // of the stacks
   PairTensor z, mask, dropout_scale;
-  PairTensor residual;  // z, or backward grad_out, or absent
-  PairTensor out;       // backward, grad_z
-  PairTensor grad_out;
+  PairTensor out, grad_out, grad_z;
+  PairTensor residual;  // what is added to `out` or to `grad_z`, if anything
 };
 
 // z to the planes of a, of b, or of both.

@@ -24,8 +24,8 @@ using cuda::side_of;
 // A thread's part of a unit is 16 floats, or 8 words of two rounded values.
 inline constexpr int kUnitFloats = 2 * kOctet, kUnitWords = kOctet;
 
-using GroupSums = float[2 * kUnitFloats];
-using GroupWords = std::uint32_t[2 * kUnitWords];
+using PanelSums = float[2 * kUnitFloats];
+using PanelWords = std::uint32_t[2 * kUnitWords];
 
 // The channel, within its unit, that a column of the tensor cores holds.
 SIDELONG_DEVICE constexpr int channel_at(int column) { return column % 8 / 2 * kOctet + column / 8 * 2 + column % 2; }
@@ -55,13 +55,13 @@ SIDELONG_DEVICE void start_unit(float* sums, const float* bias, int first) {
   for (int c = 0; c < kOctet; ++c) sums[index_of(0, c)] = sums[index_of(1, c)] = values[c];
 }
 
-SIDELONG_DEVICE void start_group(GroupSums& sums, const float* bias, int first, int second) {
+SIDELONG_DEVICE void start_panel(PanelSums& sums, const float* bias, int first, int second) {
   start_unit(sums, bias, first);
   start_unit(sums + kUnitFloats, bias, second);
 }
 
-SIDELONG_DEVICE void start_group(GroupSums& sums, const float* bias, int first) {
-  start_group(sums, bias, first, first + kUnit);
+SIDELONG_DEVICE void start_panel(PanelSums& sums, const float* bias, int first) {
+  start_panel(sums, bias, first, first + kUnit);
 }
 
 // A thread's two rows of a tensor, in type T or in float32. A row that is absent reads as zeros, and is not written.

@@ -27,7 +27,7 @@ SIDELONG_DEVICE void run_tiles(const Step& step, int warp, Engine& engine) {
     const auto& input = first_input(step);
     WarpTile<T>(step.pairs, first + stride).rows(input).prefetch(static_cast<int>(input.shape[input.kRank - 1]));
     engine.begin_tile();
-    apply<Width / kGroup>(step, WarpTile<T>(step.pairs, first), engine);
+    apply<Width / kPanel>(step, WarpTile<T>(step.pairs, first), engine);
   }
 }
 

@@ -1,5 +1,5 @@
 // The fused kernels on mma.sync. All the threads of a block copy the weights through a ring in shared memory, several
-// blocks ahead, and meet at one barrier for each block of weights.
+// sheets ahead, and meet at one barrier for each sheet.
 #pragma once
 
 #include "cuda/arch/async_copy.cuh"
@@ -8,7 +8,7 @@
 namespace sidelong::layers::sm80 {
 
 inline constexpr int kSlots = 6;
-inline constexpr int kSharedBytes = kSlots * kBlockBytes;
+inline constexpr int kSharedBytes = kSlots * kSheetBytes;
 static_assert(2 * kSharedBytes + 1024 <= kLeastSharedBytes);  // two blocks fit, with the second one's reserved 1 KB
 
 template <int Width, class Step>
@@ -19,7 +19,7 @@ inline constexpr int kThreads = kShape<Width, Step>.warps * cuda::kWarpSize;
 template <class T, int Threads>
 class Engine {
  public:
-  SIDELONG_DEVICE Engine(const Blocks& weights, std::byte* ring) : weights_(weights), ring_(ring) {
+  SIDELONG_DEVICE Engine(const Sheets& weights, std::byte* ring) : weights_(weights), ring_(ring) {
 #pragma unroll 1
     for (int slot = 0; slot < kSlots - 1; ++slot) fill(slot);
   }
@@ -27,46 +27,46 @@ class Engine {
 
   SIDELONG_DEVICE void begin_tile() const {}
 
-  template <int G>
-  SIDELONG_DEVICE void multiply(GroupSums& sums, const GroupWords (&inputs)[G]) {
+  template <int P>
+  SIDELONG_DEVICE void multiply(PanelSums& sums, const PanelWords (&inputs)[P]) {
 #pragma unroll
-    for (const GroupWords& input : inputs) take_block(sums, input);
+    for (const PanelWords& input : inputs) take_sheet(sums, input);
   }
 
-  template <int G>
-  SIDELONG_DEVICE void spread(GroupSums (&sums)[G], const GroupWords& input) {
+  template <int P>
+  SIDELONG_DEVICE void spread(PanelSums (&sums)[P], const PanelWords& input) {
 #pragma unroll
-    for (GroupSums& each : sums) take_block(each, input);
+    for (PanelSums& each : sums) take_sheet(each, input);
   }
 
  private:
-  // The stream starts again after its last block, for the next tile.
+  // The stream starts again after its last sheet, for the next tile.
   SIDELONG_DEVICE void fill(int slot) {
-    const std::byte* from = weights_.data + next_block_ * kBlockBytes;
+    const std::byte* from = weights_.data + next_sheet_ * kSheetBytes;
 #pragma unroll
-    for (int round = 0; round < ceil_div(kBlockBytes, Threads * cuda::kChunk); ++round) {
+    for (int round = 0; round < ceil_div(kSheetBytes, Threads * cuda::kChunk); ++round) {
       const int at = (round * Threads + static_cast<int>(threadIdx.x)) * cuda::kChunk;
-      cuda::copy_chunk(ring_ + slot * kBlockBytes + at, from + at, true, at < kBlockBytes && weights_.count != 0);
+      cuda::copy_chunk(ring_ + slot * kSheetBytes + at, from + at, true, at < kSheetBytes && weights_.count != 0);
     }
     cuda::commit_copies();
-    next_block_ = next_block_ + 1 >= weights_.count ? 0 : next_block_ + 1;
+    next_sheet_ = next_sheet_ + 1 >= weights_.count ? 0 : next_sheet_ + 1;
   }
 
-  SIDELONG_DEVICE void take_block(GroupSums& sums, const GroupWords& input) {
-    // The barrier shows every thread's copies of this block. It also says that all have read the block before, whose
+  SIDELONG_DEVICE void take_sheet(PanelSums& sums, const PanelWords& input) {
+    // The barrier shows every thread's copies of this sheet. It also says that all have read the sheet before, whose
     // slot can then be filled again.
     cuda::wait_for_copies<kSlots - 2>();
     __syncthreads();
     fill(slot_ == 0 ? kSlots - 1 : slot_ - 1);
 
-    constexpr int kLineBytes = kGroup * sizeof(T), kDepth = 16;
+    constexpr int kLineBytes = kPanel * sizeof(T), kDepth = 16;
     const int line = cuda::lane() % kDepth;
-    const cuda::SharedAddress lines = cuda::shared_address(ring_) + slot_ * kBlockBytes + line * kLineBytes;
+    const cuda::SharedAddress lines = cuda::shared_address(ring_) + slot_ * kSheetBytes + line * kLineBytes;
 #pragma unroll
-    for (int k = 0; k < kGroup / kDepth; ++k) {
+    for (int k = 0; k < kPanel / kDepth; ++k) {
       const cuda::Fragment a = {input[4 * k], input[4 * k + 1], input[4 * k + 2], input[4 * k + 3]};
 #pragma unroll
-      for (int chunk = 0; chunk < kGroup / kOctet; chunk += 2) {
+      for (int chunk = 0; chunk < kPanel / kOctet; chunk += 2) {
         const int swizzled = (chunk + cuda::lane() / kDepth) ^ line % 8;
         std::uint32_t b[4];
         cuda::load_matrices<true>(b, lines + k * kDepth * kLineBytes + swizzled * cuda::kChunk);
@@ -77,10 +77,10 @@ class Engine {
     slot_ = slot_ + 1 == kSlots ? 0 : slot_ + 1;
   }
 
-  const Blocks& weights_;
+  const Sheets& weights_;
   std::byte* ring_;
   int slot_ = 0;
-  int next_block_ = 0;
+  int next_sheet_ = 0;
 };
 
 template <class T, int Width, class Step>

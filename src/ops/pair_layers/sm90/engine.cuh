@@ -2,9 +2,9 @@
 //
 //   two or three consumer warpgroups   each owns 64 pairs of a tile, and runs at its own pace, so that one's loads and
 //                                      epilogue overlap another's products
-//   one producer thread                copies the blocks of weights into a ring, by the TMA
+//   one producer thread                copies the sheets of weights into a ring, by the TMA
 //
-// If the ring holds all of a kernel's blocks, they are loaded once and stay. Otherwise they pass through for each tile.
+// If the ring holds all of a kernel's sheets, they are loaded once and stay. Otherwise they pass through for each tile.
 #pragma once
 
 #include "cuda/arch/tma.cuh"
@@ -20,7 +20,7 @@ namespace sidelong::layers::sm90 {
 inline constexpr int kSlots = 20;
 inline constexpr int kBarrierBytes = 1024;  // they come first, and the swizzle needs this alignment after them
 using Ring = cuda::Ring<kSlots>;
-static_assert(kSlots * Ring::kPartBytes <= kBarrierBytes && kBarrierBytes + kSlots * kBlockBytes <= kHopperSharedBytes);
+static_assert(kSlots * Ring::kPartBytes <= kBarrierBytes && kBarrierBytes + kSlots * kSheetBytes <= kHopperSharedBytes);
 
 template <int Width, class Step>
 struct Roles {
@@ -35,8 +35,8 @@ struct Roles {
 template <class T>
 class Engine {
  public:
-  SIDELONG_DEVICE Engine(const Blocks& weights, cuda::SharedAddress memory)
-      : ring_{memory}, blocks_(cuda::Operand::at(memory + kBarrierBytes)), streams_(weights.count > kSlots) {
+  SIDELONG_DEVICE Engine(const Sheets& weights, cuda::SharedAddress memory)
+      : ring_{memory}, sheets_(cuda::Operand::at(memory + kBarrierBytes)), streams_(weights.count > kSlots) {
 #pragma unroll 1
     for (int slot = 0; !streams_ && slot < weights.count; ++slot) ring_.wait_until_full(slot);
   }
@@ -45,73 +45,73 @@ class Engine {
     if (!streams_) ring_.slot = 0;
   }
 
-  template <int G>
-  SIDELONG_DEVICE void multiply(GroupSums& sums, const GroupWords (&inputs)[G]) {
-    wait_for_blocks<G>();
+  template <int P>
+  SIDELONG_DEVICE void multiply(PanelSums& sums, const PanelWords (&inputs)[P]) {
+    wait_for_sheets<P>();
     cuda::pin(sums);
     cuda::mma_begin();
 #pragma unroll
-    for (int g = 0; g < G; ++g) issue(sums, inputs[g], g);
-    end_products<G>();
+    for (int p = 0; p < P; ++p) issue(sums, inputs[p], p);
+    end_products<P>();
     cuda::pin(sums);
   }
 
-  template <int G>
-  SIDELONG_DEVICE void spread(GroupSums (&sums)[G], const GroupWords& input) {
-    wait_for_blocks<G>();
+  template <int P>
+  SIDELONG_DEVICE void spread(PanelSums (&sums)[P], const PanelWords& input) {
+    wait_for_sheets<P>();
 #pragma unroll
-    for (GroupSums& each : sums) cuda::pin(each);
+    for (PanelSums& each : sums) cuda::pin(each);
     cuda::mma_begin();
 #pragma unroll
-    for (int g = 0; g < G; ++g) issue(sums[g], input, g);
-    end_products<G>();
+    for (int p = 0; p < P; ++p) issue(sums[p], input, p);
+    end_products<P>();
 #pragma unroll
-    for (GroupSums& each : sums) cuda::pin(each);
+    for (PanelSums& each : sums) cuda::pin(each);
   }
 
  private:
-  // A call takes G blocks, and G divides the ring. So its blocks are adjacent.
-  template <int G>
-  SIDELONG_DEVICE void wait_for_blocks() const {
-    static_assert(kSlots % G == 0);
+  // A call takes P sheets, and P divides the ring. So its sheets are adjacent.
+  template <int P>
+  SIDELONG_DEVICE void wait_for_sheets() const {
+    static_assert(kSlots % P == 0);
     if (!streams_) return;
 #pragma unroll
-    for (int g = 0; g < G; ++g) ring_.wait_until_full(g);
+    for (int p = 0; p < P; ++p) ring_.wait_until_full(p);
   }
 
-  SIDELONG_DEVICE void issue(GroupSums& sums, const GroupWords& input, int ahead) const {
-    constexpr int kLineBytes = kGroup * sizeof(T);
-    const cuda::Operand block = blocks_ + ring_.slot * kBlockBytes;
+  SIDELONG_DEVICE void issue(PanelSums& sums, const PanelWords& input, int ahead) const {
+    constexpr int kLineBytes = kPanel * sizeof(T);
+    const cuda::Operand sheet = sheets_ + ring_.slot * kSheetBytes;
 #pragma unroll
-    for (int k = 0; k < kGroup / cuda::kWgmmaDepth; ++k) {
-      const cuda::Operand lines = block + (ahead * kBlockBytes + k * cuda::kWgmmaDepth * kLineBytes);
+    for (int k = 0; k < kPanel / cuda::kWgmmaDepth; ++k) {
+      const cuda::Operand lines = sheet + (ahead * kSheetBytes + k * cuda::kWgmmaDepth * kLineBytes);
       cuda::wgmma<T>(sums, true, input + 4 * k, lines.descriptor<8 * kLineBytes, kLineBytes>());
     }
   }
 
-  template <int G>
+  template <int P>
   SIDELONG_DEVICE void end_products() {
     cuda::mma_commit();
     cuda::mma_wait();
 #pragma unroll
-    for (int g = 0; g < G; ++g) ring_.empty(g).arrive(streams_);
-    ring_.advance(G);
+    for (int p = 0; p < P; ++p) ring_.empty(p).arrive(streams_);
+    ring_.advance(P);
   }
 
   Ring ring_;
-  cuda::Operand blocks_;
+  cuda::Operand sheets_;
   bool streams_;
 };
 
-SIDELONG_DEVICE void produce(const Blocks& weights, std::int64_t tiles, cuda::SharedAddress memory) {
+SIDELONG_DEVICE void produce(const Sheets& weights, std::int64_t tiles, cuda::SharedAddress memory) {
   Ring ring{memory};
   for (std::int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
 #pragma unroll 1
-    for (int block = 0; block < weights.count; ++block, ring.advance()) {
+    for (int sheet = 0; sheet < weights.count; ++sheet, ring.advance()) {
       ring.wait_until_empty();
-      ring.full().arrive_expecting(kBlockBytes);
-      cuda::load_bytes(memory + kBarrierBytes + ring.slot * kBlockBytes, weights.data + block * kBlockBytes,
-                       kBlockBytes, ring.full());
+      ring.full().arrive_expecting(kSheetBytes);
+      cuda::load_bytes(memory + kBarrierBytes + ring.slot * kSheetBytes, weights.data + sheet * kSheetBytes,
+                       kSheetBytes, ring.full());
     }
     if (weights.count <= kSlots) return;
   }
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(Roles<Width, Step>::kThreads, 1) layer_kernel(
 template <DataType Type, int Width>
 void launch(const FusedStep& step, const cuda::Queue& queue) {
   with_grid<Family::kSm90, Type, Width>(step, queue, [&]<class Step>(const Step& each, std::int64_t blocks) {
-    const int shared_bytes = kBarrierBytes + std::min(each.weights.count, kSlots) * kBlockBytes;
+    const int shared_bytes = kBarrierBytes + std::min(each.weights.count, kSlots) * kSheetBytes;
     cuda::launch(layer_kernel<ElementOf<Type>, Width, Step>, {blocks, Roles<Width, Step>::kThreads, shared_bytes},
                  queue, each);
   });

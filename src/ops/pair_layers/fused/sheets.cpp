@@ -1,45 +1,46 @@
-#include "ops/pair_layers/fused/blocks.h"
+#include "ops/pair_layers/fused/sheets.h"
 
 #include "ops/pair_layers/fused/steps.h"
 
 namespace sidelong::layers {
 namespace {
 
-// Its functions take channels, and mirror an engine's two products.
+// Its functions take channels. Each lists the sheets of one of an engine's calls in stages.cuh, as its comment says.
 class Lister {
  public:
   explicit Lister(const Problem& problem) : p_(problem) {}
 
-  // Two units of the input stack's rows, from all of the normed z.
+  // multiply: two units of the input stack's rows, from all of the normed z.
   void project(std::int64_t first, std::int64_t second) {
-    for (int in = 0; in < p_.width(); in += kGroup) add(false, false, first, second, in);
+    for (int in = 0; in < p_.width(); in += kPanel) add(false, false, first, second, in);
   }
-  void project(std::int64_t group) { project(group, group + kUnit); }
+  void project(std::int64_t panel) { project(panel, panel + kUnit); }
 
-  // A group of the output stack's rows, from all of its input.
-  void output_group(std::int64_t out) {
-    for (int in = 0; in < p_.hidden(); in += kGroup) add(true, false, out, out + kUnit, in);
+  // multiply: a panel of the output stack's rows, from all of its input.
+  void output_panel(std::int64_t out) {
+    for (int in = 0; in < p_.hidden(); in += kPanel) add(true, false, out, out + kUnit, in);
   }
 
-  // One group's part of all the output stack's rows.
+  // spread: one panel's part of all the output stack's rows.
   void add_to_output(std::int64_t in) {
-    for (int out = 0; out < p_.width(); out += kGroup) add(true, false, out, out + kUnit, in);
+    for (int out = 0; out < p_.width(); out += kPanel) add(true, false, out, out + kUnit, in);
   }
 
-  // A group of the gradient of the output stack's input.
+  // multiply: a panel of the gradient of the output stack's input.
   void hidden_gradient(std::int64_t out) {
-    for (int in = 0; in < p_.width(); in += kGroup) add(true, true, out, out + kUnit, in);
+    for (int in = 0; in < p_.width(); in += kPanel) add(true, true, out, out + kUnit, in);
   }
 
+  // spread, for each panel of the input stack's rows.
   void gradient_of_z() {
-    for (int in = 0; p_.grad_z && in < p_.input.rows; in += kGroup) {
-      for (int out = 0; out < p_.width(); out += kGroup) add(false, true, out, out + kUnit, in);
+    for (int in = 0; p_.grad_z && in < p_.input.rows; in += kPanel) {
+      for (int out = 0; out < p_.width(); out += kPanel) add(false, true, out, out + kUnit, in);
     }
   }
 
   void end_front() { order.in_front = static_cast<int>(order.sources.size()); }
 
-  BlockOrder order;
+  SheetOrder order;
 
  private:
   void add(bool from_output_stack, bool is_transposed, std::int64_t first, std::int64_t second, std::int64_t in) {
@@ -57,22 +58,22 @@ void list_multiplication(const Problem& p, Lister& list) {
   }
   list.gradient_of_z();
   list.end_front();
-  for (int c = 0; c < p.width(); c += kGroup) list.project(kOutputGate * hidden + c);
-  for (int c = 0; c < p.width(); c += kGroup) list.output_group(c);
-  for (int c = 0; p.is_backward && c < hidden; c += kGroup) list.hidden_gradient(c);
+  for (int c = 0; c < p.width(); c += kPanel) list.project(kOutputGate * hidden + c);
+  for (int c = 0; c < p.width(); c += kPanel) list.output_panel(c);
+  for (int c = 0; p.is_backward && c < hidden; c += kPanel) list.hidden_gradient(c);
 }
 
 // The pair bias is attention's front with no tokens, and has no tail.
 void list_attention(const Problem& p, Lister& list) {
-  for (int c = 0; !p.is_backward && c < p.input.rows; c += kGroup) list.project(c);
+  for (int c = 0; !p.is_backward && c < p.input.rows; c += kPanel) list.project(c);
   list.gradient_of_z();
   list.end_front();
-  for (int c = 0; c < p.hidden(); c += kGroup) p.is_backward ? list.hidden_gradient(c) : list.add_to_output(c);
+  for (int c = 0; c < p.hidden(); c += kPanel) p.is_backward ? list.hidden_gradient(c) : list.add_to_output(c);
 }
 
 void list_transition(const Problem& p, Lister& list) {
   const bool in_registers = p.width() <= kWidestInRegisters;
-  for (int c = 0; c < p.hidden(); c += kGroup) {
+  for (int c = 0; c < p.hidden(); c += kPanel) {
     if (p.is_backward) list.hidden_gradient(c);
     if (p.input.count > kHiddenGate) {
       list.project(c, p.hidden() + c);
@@ -82,14 +83,14 @@ void list_transition(const Problem& p, Lister& list) {
     }
     if (!p.is_backward && in_registers) list.add_to_output(c);
   }
-  for (int c = 0; !p.is_backward && !in_registers && c < p.hidden(); c += kGroup) list.add_to_output(c);
+  for (int c = 0; !p.is_backward && !in_registers && c < p.hidden(); c += kPanel) list.add_to_output(c);
   list.gradient_of_z();
   list.end_front();
 }
 
 }  // namespace
 
-BlockOrder order_blocks(const Problem& problem) {
+SheetOrder order_sheets(const Problem& problem) {
   Lister list(problem);
   constexpr std::array kLayers = {list_multiplication, list_attention, list_transition, list_attention};
   kLayers.at(static_cast<std::size_t>(problem.kind))(problem, list);
