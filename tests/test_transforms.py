@@ -127,9 +127,17 @@ def test_mapped_axis_does_not_hide_a_bad_shape(function, message):
         vmap(function)(torch.randn(3, 2, 3, 3))
 
 
-def test_second_derivative_raises(any_case):
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        grad(lambda x: weighted_sum(grad(lambda y: any_case.loss(y) ** 2)(x).values()))(any_case.tensors())
+def test_second_derivative_is_right_or_raises(any_case):
+    def second(function, tensors):
+        first = grad(lambda x: weighted_sum(function(x)) ** 2)
+        return grad(lambda x: weighted_sum(first(x).values()))(tensors).values()
+
+    tensors = any_case.tensors()
+    if any_case.name.startswith("edge_"):
+        assert_near(second(any_case.ours, tensors), second(any_case.exact, {n: x.double() for n, x in tensors.items()}))
+    else:
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            second(any_case.ours, tensors)
 
 
 def refused():

@@ -161,7 +161,21 @@ def _launch_backward(grads: BackwardOutputs, tensors: BackwardInputs, options: O
     call(_backward_into, *inputs, *library_options(options), out, statistics, grad_out, *grads)
 
 
+def _save_backward(ctx: Any, grads: BackwardOutputs, tensors: BackwardInputs, options: Options, _: list[str]) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.options = options
+
+
+def _differentiate_backward(ctx: Any, wanted: list[str], *incoming: Tensor | None) -> Gradients:
+    from sidelong._edges_second_order import second_gradients  # which is made of the two passes below
+
+    named = dict(zip(BackwardOutputs._fields, incoming, strict=True))
+    return second_gradients(BackwardInputs._make(ctx.saved_tensors), ctx.options, wanted, named)
+
+
 forward = Pass(
     "edge_operation", _allocate, _launch, _save, _differentiate, private="statistics", check_devices=_check_devices
 )
-backward = Pass("edge_operation_backward", _allocate_backward, _launch_backward)
+backward = Pass(
+    "edge_operation_backward", _allocate_backward, _launch_backward, _save_backward, _differentiate_backward
+)

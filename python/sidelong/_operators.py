@@ -73,7 +73,7 @@ class Pass(Generic[_Outputs]):
         launch: `(outputs, tensors, *options)` calls the library, which checks the arguments and fills the outputs.
         save: `(ctx, outputs, tensors, *options)` keeps what `differentiate` needs.
         differentiate: `(ctx, wanted, *grads) -> Gradients`. `wanted` names the tensors that need a gradient, and any
-            of `grads` may be None. A backward pass has neither this nor `save`.
+            of `grads` may be None. A backward pass with no derivative has neither this nor `save`.
         private: The name of a last output that only the backward pass reads. Callers do not get it, and `allocate`
             takes `for_backward=False` to leave it out.
         check_devices: `(tensors, *options)`, for an operation whose users know it or its tensors by other names.

@@ -44,6 +44,20 @@ def test_equals_pygs_layer(each_device, options, channels):
     assert calls == {"edge_attention": 1}
 
 
+def test_training_on_forces(each_device):
+    device = each_device.device
+    x, edge_index = torch.randn(40, 6, device=device, requires_grad=True), make_graph(device)
+    edge_attr = torch.randn(800, 5, device=device)
+
+    def gradients(layer):
+        (forces,) = torch.autograd.grad(layer(x, edge_index, edge_attr).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(forces.square().sum(), [x, *(p for _, p in sorted(layer.named_parameters()))])
+
+    ours, theirs = make_pair(device, 6, 4, heads=2, edge_dim=5)
+    torch.testing.assert_close(gradients(ours), gradients(theirs), atol=1e-4, rtol=1e-4)
+    assert calls == {"edge_attention": 1}
+
+
 def test_other_forms_of_the_inputs(each_device):
     device = each_device.device
     ours, theirs = make_pair(device, 6, 4, heads=2)

@@ -87,14 +87,6 @@ def test_nothing_is_overwritten_and_keep_has_no_gradient(each_device):
     assert not sidelong.edge_attention(**inputs).requires_grad
 
 
-def test_second_derivative_raises(each_device):
-    inputs = some_inputs(each_device)
-    q = inputs["q"].requires_grad_()
-    (grad,) = torch.autograd.grad(sidelong.edge_attention(**inputs).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (grad.square().sum() + q.sum()).backward()
-
-
 def test_cuda_graph(gpu):
     inputs = some_inputs(gpu)
     _, grad = run("edge_attention", inputs)

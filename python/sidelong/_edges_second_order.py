@@ -1,0 +1,116 @@
+"""The derivative of the backward pass over edges, from the same kernels.
+
+That pass gives `J' g`, for the operation's Jacobian `J` and the incoming gradient `g`. Its own incoming gradients `u`
+ask for the gradients of `u . J' g`, which equals `g . J u`. The tangent `J u` is a sum of dots, softmaxes and sums over
+the same edges. So `J u` is the gradient of `g`, and autograd finds those of the inputs, to any order.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sidelong import _edges_autograd as passes
+from sidelong._operators import Gradients
+
+Named = dict[str, Any]  # tensors by the names of `passes.Inputs`; one that is missing is absent or zero
+
+
+class _Primitives:
+    """The operations on one call's edges, on tensors as the library takes them."""
+
+    def __init__(self, edges: Tensor, options: Any, targets: int) -> None:
+        self.edges, self.options = edges, options._replace(num_targets=targets, scale=None)
+
+    def _inputs(self, operation: str, tensors: Named) -> tuple[Any, Any]:
+        named: Named = dict.fromkeys(passes.Inputs._fields) | tensors | {"edges": self.edges}
+        return passes.Inputs(**named), self.options._replace(operation=operation)
+
+    def run(self, operation: str, **tensors: Any) -> Tensor:
+        return passes.forward(*self._inputs(operation, tensors))[0]
+
+    def _gradient_of_scores(self, operation: str, tensors: Named, out: Tensor | None, grad: Tensor) -> Tensor:
+        inputs, options = self._inputs(operation, tensors)
+        grads = passes.backward(passes.BackwardInputs._make((*inputs, out, None, grad)), options, ["scores"])
+        return passes.BackwardOutputs._make(grads).scores  # type: ignore[return-value]
+
+    def dot_with_features(self, q: Tensor, k: Tensor, features: Tensor | None) -> Tensor:
+        """`q[target] . (k[source] + features)`, which is the gradient of a sum's weights."""
+        unread = q.new_zeros(()).expand(passes.count_edges(self.options), q.shape[1])
+        return self._gradient_of_scores("edge_sum", {"scores": unread, "v": k, "edge_value": features}, None, q)
+
+    def softmax_tangent(self, weights: Tensor, tangent: Tensor) -> Tensor:
+        """A softmax's Jacobian is symmetric, so this is its backward pass."""
+        return self._gradient_of_scores("edge_softmax", {"scores": weights}, weights, tangent)
+
+    def total_of_target(self, x: Tensor) -> Tensor:
+        """For each edge, the sum of `x` over all the edges of its target."""
+        ones = x.new_ones(self.options.summary[2], x.shape[1], 1)
+        return self.run("edge_dot", q=self.run("edge_sum", scores=x, v=ones), k=ones)
+
+
+def _add(terms: list[Tensor]) -> Tensor:
+    return reduce(torch.add, terms)
+
+
+def _or_zeros(u: Named, x: Named, name: str) -> Tensor:
+    return u[name] if name in u else torch.zeros_like(x[name])
+
+
+def _tangent(ops: _Primitives, options: Any, x: Named, u: Named) -> Tensor:
+    if options.operation == "edge_dot":
+        return _add([ops.run("edge_dot", **x | {name: u[name]}) for name in u])
+
+    weights, changes = x.get("scores"), [u["scores"]] if "scores" in u else []
+    if options.operation == "edge_attention":
+        scale = x["q"].shape[-1] ** -0.5 if options.scale is None else options.scale
+        logits = scale * ops.dot_with_features(x["q"], x["k"], x.get("edge_key"))
+        weights = logits if weights is None else logits + weights
+        if "q" in u:
+            changes.append(scale * ops.dot_with_features(u["q"], x["k"], x.get("edge_key")))
+        if "k" in u or "edge_key" in u:
+            changes.append(scale * ops.dot_with_features(x["q"], _or_zeros(u, x, "k"), u.get("edge_key")))
+    change = _add(changes) if changes else None
+    if options.operation != "edge_sum":
+        weights = ops.run("edge_softmax", scores=weights)
+        change = None if change is None else ops.softmax_tangent(weights, change)
+        if "keep" in x:
+            weights, change = weights * x["keep"], None if change is None else change * x["keep"]
+
+    terms = [] if change is None else [ops.run("edge_sum", scores=change, v=x["v"], edge_value=x.get("edge_value"))]
+    if "v" in u or "edge_value" in u:
+        terms.append(ops.run("edge_sum", scores=weights, v=_or_zeros(u, x, "v"), edge_value=u.get("edge_value")))
+    return _add(terms)
+
+
+def _through_softmax(tensors: Any, options: Any, u: Tensor) -> Gradients:
+    """Its backward pass is `out * (g - total(out * g))`, and reads the softmax's output in place of the logits."""
+    ops = _Primitives(tensors.edges, options, options.summary[1])
+    out, grad = tensors.out.float(), tensors.grad_out.float()
+    grad_of_out = u * (grad - ops.total_of_target(out * grad)) - grad * ops.total_of_target(out * u)
+    return {"out": grad_of_out, "grad_out": ops.softmax_tangent(out, u)}
+
+
+def second_gradients(tensors: Any, options: Any, wanted: list[str], incoming: Named) -> Gradients:
+    """Of `passes.BackwardInputs`, computed in float32. `incoming` has the gradients of the pass's outputs."""
+    u = {name: grad.float() for name, grad in incoming.items() if grad is not None}
+    if not u:
+        return {}
+    if options.operation == "edge_softmax":
+        found = _through_softmax(tensors, options, u["scores"])
+    else:
+        targets = (tensors.grad_out if tensors.q is None else tensors.q).shape[0]
+        ops = _Primitives(tensors.edges, options, targets)
+        named = {name: getattr(tensors, name) for name in (*passes.BackwardOutputs._fields, "keep")}
+        x = {name: tensor.float() for name, tensor in named.items() if tensor is not None}
+        varied = {name: x[name] for name in wanted if name in x}
+        pull_back: Callable[[Tensor], tuple[Named]]
+        tangent, pull_back, *_ = torch.func.vjp(lambda varied: _tangent(ops, options, x | varied, u), varied)
+        found = {"grad_out": tangent, **(pull_back(tensors.grad_out.float())[0] if varied else {})}
+    return {
+        name: grad.to(getattr(tensors, name).dtype)
+        for name, grad in found.items()
+        if name in wanted and grad is not None
+    }
