@@ -8,9 +8,7 @@ each point's neighbours, with one weight for several channels. That step is `sid
 import argparse
 from dataclasses import dataclass
 
-import numpy
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor, nn
 from training import add_flags, fit
 
@@ -32,12 +30,13 @@ class Neighborhoods:
 
 
 def find_neighborhoods(positions: Tensor, device: str) -> Neighborhoods:
-    distances, index = map(torch.as_tensor, KDTree(positions.numpy()).query(positions.numpy(), NEIGHBORS))
-    spacing = max(float(numpy.quantile(distances[distances.isfinite()].numpy(), 0.75)), 1e-12)
+    positions = positions.to(device)
+    index, distances = sidelong.nearest_neighbors(positions, NEIGHBORS)
+    found = distances[index >= 0]
+    spacing = max(found.kthvalue(1 + 3 * len(found) // 4).values.item(), 1e-12)
     present = distances <= 3 * spacing
-    index = torch.where(present, index, torch.arange(len(index))[:, None])
+    index = torch.where(present, index, torch.arange(len(index), device=device)[:, None])
     offsets = ((positions[:, None] - positions[index]) / spacing).float()
-    index, present, offsets = index.to(device), present.to(device), offsets.to(device)
     return Neighborhoods(index, present, offsets, sidelong.Edges.from_neighbors(index, len(index)))
 
 

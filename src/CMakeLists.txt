@@ -37,6 +37,10 @@ else()
   add_cpu_level(baseline kBaseline)
 endif()
 
+# Distances must round alike on every device; see square_of in ops/neighbors/points.h.
+set_source_files_properties(ops/neighbors/cpu/run.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
+set_source_files_properties(ops/neighbors/cuda/kernels.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+
 set(gpu_description "no GPU kernels")
 if(SIDELONG_WITH_CUDA)
   list(TRANSFORM SIDELONG_MACHINE_CODE PREPEND sm_ OUTPUT_VARIABLE machine_code)

@@ -114,6 +114,12 @@ def edge_backend(request):
     yield from use(request)
 
 
+@pytest.fixture(params=backends("cpu", CPU_KERNELS, FLOATS[:1]) + backends("cuda", ["sm80"], FLOATS[:1]))
+def search_backend(request):
+    """Every CPU level, and the GPU, whose two families run the same neighbour search."""
+    yield from use(request)
+
+
 @pytest.fixture(
     params=backends("cpu", CPU_KERNELS[:1], FLOATS[:2])
     + backends("cuda", ["sm90", "sm80"], HALVES)

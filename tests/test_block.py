@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import sidelong
-from sidelong import reference
+from sidelong import _edge_sort, reference
 from sidelong._cli.bench.contest import check_results
 from sidelong._edge_order import LiveEdges
 from support import differentiate, widen
@@ -149,6 +149,11 @@ def use_every_operator(backend):
     sidelong.kernel_for(sidelong.triangle_multiplication, pairs, **layer.arguments())
     index = torch.arange(9, device=backend.device)
     LiveEdges(index, index, 9, 9).refresh(index, index)
+    _edge_sort.traced_order(index, index, 9, 9)
+    positions = torch.rand(9, 3, device=backend.device)
+    sidelong.nearest_neighbors(positions, 2)
+    sidelong.farthest_points(positions, 2)
+    sidelong.kernel_for(sidelong.nearest_neighbors, positions, 2)
     sidelong.available_kernels()
     torch.ops.sidelong._build_description()
     torch.ops.sidelong._last_refusal()

@@ -151,6 +151,8 @@ PAIR_PRODUCT, EDGE_PRODUCT = 2 * 3 * HEADS * 5 * 6 * DIM, 2 * POINTS * NEIGHBORS
         ("pair_attention", "q k v", 2 * PAIR_PRODUCT, 5 * PAIR_PRODUCT),
         ("pair_attention of a batch", "v", 4 * PAIR_PRODUCT, 4 * PAIR_PRODUCT),
         ("edge_attention", "q k v", 2 * EDGE_PRODUCT, 5 * EDGE_PRODUCT),
+        ("edge_gat", "target_term source_term v", EDGE_PRODUCT, 2 * EDGE_PRODUCT),
+        ("edge_gatv2", "q k v weight", 2 * EDGE_PRODUCT, 6 * EDGE_PRODUCT),
         ("edge_dot", "q k", EDGE_PRODUCT, 2 * EDGE_PRODUCT),
         ("edge_sum", "weights v", EDGE_PRODUCT, 2 * EDGE_PRODUCT),
         ("edge_softmax", "logits", 0, 0),

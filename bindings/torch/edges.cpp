@@ -17,12 +17,13 @@ EdgeSummary summary_of(const Numbers& numbers) {
 }
 
 EdgeInputs inputs_of(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe scores, Maybe weight,
-                     Maybe keep, std::int64_t operation, std::optional<double> scale) {
+                     Maybe keep, std::int64_t operation, std::optional<double> scale, double negative_slope) {
   return {
       static_cast<EdgeOperation>(operation),
       {view_of(q), view_of(k), view_of(v), view_of(edge_key), view_of(edge_value), view_of(scores), view_of(weight)},
       view_of(keep),
-      scale};
+      scale,
+      negative_slope};
 }
 
 Tensor sort(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources) {
@@ -38,36 +39,34 @@ void refresh(const Tensor& target, const Tensor& source, std::int64_t num_target
   run(target, {}, [&](const Context& context) { return plan_refresh_edges(indices, view_of(order), context); });
 }
 
-Numbers unread_summary(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources) {
-  const EdgeSummary summary = unread_edge_summary({view_of(target), view_of(source), num_targets, num_sources});
-  return {summary.begin(), summary.end()};
-}
-
 void check(const Numbers& summary) { check_edges(summary_of(summary)); }
 
 std::string kernel_name(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe scores, Maybe weight,
                         Maybe keep, const Tensor& order, const Numbers& summary, std::int64_t operation,
-                        std::optional<double> scale, const std::string& kernel) {
-  const EdgeInputs inputs = inputs_of(q, k, v, edge_key, edge_value, scores, weight, keep, operation, scale);
+                        std::optional<double> scale, double negative_slope, const std::string& kernel) {
+  const EdgeInputs inputs =
+      inputs_of(q, k, v, edge_key, edge_value, scores, weight, keep, operation, scale, negative_slope);
   return std::string(edge_kernel({view_of(order), summary_of(summary)}, inputs, {.kernel = kernel}));
 }
 
 void forward(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe scores, Maybe weight, Maybe keep,
              const Tensor& order, const Numbers& summary, std::int64_t operation, std::optional<double> scale,
-             const std::string& kernel, const Tensor& out, Maybe statistics) {
+             double negative_slope, const std::string& kernel, const Tensor& out, Maybe statistics) {
   const Edges edges{view_of(order), summary_of(summary)};
-  const EdgeInputs inputs = inputs_of(q, k, v, edge_key, edge_value, scores, weight, keep, operation, scale);
+  const EdgeInputs inputs =
+      inputs_of(q, k, v, edge_key, edge_value, scores, weight, keep, operation, scale, negative_slope);
   const EdgeOutputs outputs{output_view_of(out), view_of(statistics)};
   run(out, {kernel}, [&](const Context& context) { return plan_edge_forward(edges, inputs, outputs, context); });
 }
 
 void backward(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe scores, Maybe weight, Maybe keep,
               const Tensor& order, const Numbers& summary, std::int64_t operation, std::optional<double> scale,
-              const std::string& kernel, const Tensor& out, Maybe statistics, const Tensor& grad_out, Maybe grad_q,
-              Maybe grad_k, Maybe grad_v, Maybe grad_edge_key, Maybe grad_edge_value, Maybe grad_scores,
-              Maybe grad_weight) {
+              double negative_slope, const std::string& kernel, const Tensor& out, Maybe statistics,
+              const Tensor& grad_out, Maybe grad_q, Maybe grad_k, Maybe grad_v, Maybe grad_edge_key,
+              Maybe grad_edge_value, Maybe grad_scores, Maybe grad_weight) {
   const Edges edges{view_of(order), summary_of(summary)};
-  const EdgeInputs inputs = inputs_of(q, k, v, edge_key, edge_value, scores, weight, keep, operation, scale);
+  const EdgeInputs inputs =
+      inputs_of(q, k, v, edge_key, edge_value, scores, weight, keep, operation, scale, negative_slope);
   const EdgeOutputs outputs{view_of(out), view_of(statistics)};
   const EdgeGradients gradients{
       view_of(grad_out),
@@ -82,12 +81,11 @@ void backward(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe
 #define SIDELONG_INDICES "Tensor target, Tensor source, int num_targets, int num_sources"
 #define SIDELONG_INPUTS                                                                                     \
   "Tensor? q, Tensor? k, Tensor? v, Tensor? edge_key, Tensor? edge_value, Tensor? scores, Tensor? weight, " \
-  "Tensor? keep, Tensor order, int[] summary, int operation, float? scale, str kernel"
+  "Tensor? keep, Tensor order, int[] summary, int operation, float? scale, float negative_slope, str kernel"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
   m.def("_edges_sort(" SIDELONG_INDICES ") -> Tensor");
   m.def("_edges_refresh(" SIDELONG_INDICES ", Tensor(a!) order) -> ()");
-  m.def("_edges_unread_summary(" SIDELONG_INDICES ") -> int[]");
   m.def("_edges_check(int[] summary) -> ()");
   m.def("_edges_kernel(" SIDELONG_INPUTS ") -> str");
   m.def("_edges_into(" SIDELONG_INPUTS ", Tensor(a!) out, Tensor(b!)? statistics) -> ()");
@@ -100,7 +98,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
 STABLE_TORCH_LIBRARY_IMPL(sidelong, CompositeExplicitAutograd, m) {
   m.impl("_edges_sort", SIDELONG_BOX(sort));
   m.impl("_edges_refresh", SIDELONG_BOX(refresh));
-  m.impl("_edges_unread_summary", SIDELONG_BOX(unread_summary));
   m.impl("_edges_check", SIDELONG_BOX(check));
   m.impl("_edges_kernel", SIDELONG_BOX(kernel_name));
   m.impl("_edges_into", SIDELONG_BOX(forward));

@@ -49,6 +49,8 @@ enum class EdgeOperation : std::uint8_t {
   kSum,         // [targets, heads, dim]: the sum of scores * (v[s] + [edge_value])
   kSoftmaxSum,  // kSum of [keep] * kSoftmax
   kAttention,   // kSoftmaxSum of scale * q[t] . (k[s] + [edge_key]) + [scores]
+  kGat,         // kSoftmaxSum of leaky_relu(q[t] + k[s] + [scores]), where q and k are float32 [points, heads]
+  kGatV2,       // kSoftmaxSum of weight . leaky_relu(q[t] + k[s] + [edge_key]), where weight is [heads, dim]
 };
 
 // The tensors that have a gradient. A tensor of points may have more of them than were counted in the sort.
@@ -67,11 +69,12 @@ struct EdgeInputs {
   EdgeTensors tensors{};
   std::optional<TensorView> keep{};  // [edges, heads], bool or any float type
   std::optional<double> scale{};     // dim^-0.5 by default
+  double negative_slope = 0.2;       // of leaky_relu
 };
 
 struct EdgeOutputs {
   TensorView out;  // in the features' type, or for kSoftmax that of scores
-  // For the backward pass of kSoftmaxSum and kAttention: float32 [targets, heads, 2], contiguous.
+  // For the backward pass of kSoftmaxSum and those built on it: float32 [targets, heads, 2], contiguous.
   std::optional<TensorView> statistics{};
 };
 

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sidelong import _edge_sort as sort
 from sidelong._arguments import check_tensors, outside_compiler
 from sidelong._edge_formats import Counts, Stored, read_state, tensors_are_unread, write_state
 from sidelong._library import call, ops
-
-_SUMMARY = 16  # the elements at the start of the order (src/ops/edges/order.h); the edges' two ends come next
-
-Summary = tuple[int, ...]
+from sidelong._neighbors import nearest_neighbors
 
 
 class Edges:
@@ -25,6 +23,9 @@ class Edges:
         source: Of the same shape, on the same device.
         num_targets: If None, tensors of targets may have any number of points that covers the indices.
         num_sources: Likewise.
+
+    With both counts it can also be built in a CUDA graph, under `torch.compile` and in `torch.export`. Nothing waits
+    for a GPU there, so an index that is out of range makes every operation's output NaN, and `check` names it.
     """
 
     def __init__(
@@ -34,7 +35,14 @@ class Edges:
         _check_indices("source", source)
         self._counts = (_check_count("num_targets", num_targets), _check_count("num_sources", num_sources))
         self._shape = tuple(target.shape)
-        self._sort(target, source)
+        if not sort.cannot_wait(target):
+            self._sort_and_check(target, source)
+        elif num_targets is not None and num_sources is not None:
+            self._sort_unchecked(target, source)
+        elif torch.compiler.is_compiling():
+            self._sort_and_check(target, source)  # which breaks the graph
+        else:
+            raise ValueError("Edges: num_targets and num_sources must be given in a CUDA graph, got None")
 
     @classmethod
     def from_neighbors(cls, index: Tensor, num_sources: int | None = None) -> "Edges":
@@ -42,8 +50,27 @@ class Edges:
         _check_indices("index", index)
         if index.dim() != 2:
             raise ValueError(f"Edges: index must have shape [targets, k], got {list(index.shape)}")
-        target = torch.arange(len(index), device=index.device)[:, None].expand_as(index)
-        return cls(target, index, len(index), num_sources)
+        target = torch.arange(index.shape[0], device=index.device)[:, None].expand_as(index)
+        return cls(target, index, index.shape[0], num_sources)
+
+    @classmethod
+    def from_positions(
+        cls,
+        positions: Tensor,
+        k: int,
+        queries: Tensor | None = None,
+        *,
+        radius: float | None = None,
+        batch: Tensor | None = None,
+        query_batch: Tensor | None = None,
+        include_self: bool = True,
+    ) -> "Edges":
+        """Lets each query, or by default each point, attend to what `nearest_neighbors` finds for it."""
+        with torch.no_grad():
+            index, _ = nearest_neighbors(
+                positions, k, queries, radius=radius, batch=batch, query_batch=query_batch, include_self=include_self
+            )
+        return cls.from_neighbors(index, positions.shape[0])
 
     @classmethod
     def from_edge_index(
@@ -80,6 +107,10 @@ class Edges:
         """An int64 copy, in the caller's order, with -1 at every pad."""
         return self._indices()[1].long()
 
+    def check(self) -> None:
+        """Waits for the device, and raises if an index was out of range. Only edges from a graph can have one."""
+        sort.read_summary(self._order)
+
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Edges":
         """The same edges on another device. They are not sorted again."""
         with torch.inference_mode(False):
@@ -96,6 +127,7 @@ class Edges:
         )
 
     def __getstate__(self) -> dict[str, Any]:
+        self.check()  # or a bad index would be stored as a pad
         return write_state(Stored(self._indices(), self._counts))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -123,33 +155,36 @@ class Edges:
 
     def _indices(self) -> Tensor:
         """A view of the targets and the sources, as int32 `[2, *shape]`."""
-        return self._order.narrow(0, _SUMMARY, 2 * self._summary[0]).view(2, *self._shape)
+        return self._order.narrow(0, sort.SUMMARY_SIZE, 2 * self._summary[0]).view(2, *self._shape)
+
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        """The targets and the sources, to make other edges from. If an index was bad, then so are all of these."""
+        target, source = self._indices().masked_fill(sort.met_bad_index(self._order), -2)
+        return target, source
 
     @outside_compiler
-    def _sort(self, target: Tensor, source: Tensor) -> None:
-        self._order = _new_order(target, source, _sizes(target, source, self._counts))
-        self._summary = _read_summary(self._order)
+    def _sort_and_check(self, target: Tensor, source: Tensor) -> None:
+        self._order = sort.new_order(target, source, *_sizes(target, source, self._counts))
+        self._summary = sort.read_summary(self._order)
+
+    def _sort_unchecked(self, target: Tensor, source: Tensor) -> None:
+        counts: Any = self._counts
+        self._order = (sort.traced_order if torch.compiler.is_compiling() else sort.new_order)(target, source, *counts)
+        self._summary = sort.unread_summary(self._shape, *counts)
 
 
 class LiveEdges(Edges):
-    """Edges of indices that may change on a GPU. Only `check` waits for the device, so a CUDA graph can capture them.
+    """Edges that never wait for the device, and that can follow their indices. Both counts must be given."""
 
-    Both counts must be given. An unchecked index that is out of range makes each operation's output NaN.
-    """
-
-    def _sort(self, target: Tensor, source: Tensor) -> None:
-        self._order = _new_order(target, source, self._counts)
-        self._summary = tuple(call(ops._edges_unread_summary.default, target, source, *self._counts))
-
-    def check(self) -> None:
-        _read_summary(self._order)
+    def _sort_and_check(self, target: Tensor, source: Tensor) -> None:
+        self._sort_unchecked(target, source)
 
     def refresh(self, target: Tensor, source: Tensor) -> None:
         """Sorts again in place, if these indices differ from the last."""
         call(ops._edges_refresh.default, target, source, *self._counts, self._order)
 
 
-def _assemble(kind: type[Edges], order: Tensor, summary: Summary, shape: tuple[int, ...], counts: Counts) -> Edges:
+def _assemble(kind: type[Edges], order: Tensor, summary: sort.Summary, shape: tuple[int, ...], counts: Counts) -> Edges:
     edges = object.__new__(kind)
     with torch.inference_mode(False):
         edges._order = order.clone() if order.is_inference() else order
@@ -165,7 +200,7 @@ ForkingPickler.register(
 
 def split_edge_index(edge_index: Tensor) -> tuple[Tensor, Tensor]:
     _check_indices("edge_index", edge_index)
-    if edge_index.dim() != 2 or len(edge_index) != 2:
+    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
         raise ValueError(f"Edges: edge_index must have shape [2, edges], got {list(edge_index.shape)}")
     if hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex wraps its data
         edge_index = edge_index.as_tensor()
@@ -183,27 +218,17 @@ def _check_count(name: str, count: object) -> int | None:
         return None
     if isinstance(count, Tensor) and count.dim() == 0:  # as index.max() + 1 gives it
         count = count.item()
-    if not isinstance(count, (int, Integral)):
+    if isinstance(count, (int, torch.SymInt)) and not isinstance(count, bool):
+        return count  # type: ignore[return-value]
+    if not isinstance(count, Integral):
         raise TypeError(f"Edges: {name} must be an integer or None, got {type(count).__name__}")
     return int(count)
 
 
-def _sizes(target: Tensor, source: Tensor, counts: Counts) -> Counts:
+def _sizes(target: Tensor, source: Tensor, counts: Counts) -> tuple[int, int]:
     """In place of a count that is None, the least that covers the indices."""
     needed = [0, 0]
     if None in counts and target.numel() > 0 and target.shape == source.shape and target.device == source.device:
         needed = [max(0, largest + 1) for largest in torch.stack([target.max().long(), source.max().long()]).tolist()]
     targets, sources = (least if count is None else count for count, least in zip(counts, needed, strict=True))
     return targets, sources
-
-
-def _new_order(target: Tensor, source: Tensor, sizes: Counts) -> Tensor:
-    with torch.inference_mode(False):  # or edges that were first built for validation could not serve training
-        return call(ops._edges_sort.default, target, source, *sizes)
-
-
-def _read_summary(order: Tensor) -> Summary:
-    """Waits for the device, and raises if the sort met an index out of range."""
-    summary = tuple(order[:_SUMMARY].tolist())
-    call(ops._edges_check.default, summary)
-    return summary

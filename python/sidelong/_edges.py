@@ -1,9 +1,10 @@
-"""Attention over edges: the five public functions, and the shapes that they accept."""
+"""Attention over edges: the public functions, and the shapes that they accept."""
 
 from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sidelong import _kernels
@@ -87,24 +88,81 @@ def edge_attention(
     return _apply("edge_attention", edges, {"q": q, "k": k, "v": v}, optional, scale)
 
 
+def edge_gat(
+    target_term: Tensor,
+    source_term: Tensor,
+    v: Tensor,
+    edges: Edges,
+    *,
+    edge_term: Tensor | None = None,
+    negative_slope: float = 0.2,
+    keep: Tensor | None = None,
+) -> Tensor:
+    """`edge_softmax_sum` of GAT's logits `leaky_relu(target_term[target] + source_term[source] + edge_term)`.
+
+    Args:
+        target_term: `[targets, heads]`, in any float type.
+        source_term: `[sources, heads]`, in any float type.
+        v: `[sources, heads, dim]`.
+        edges: On the same device.
+        edge_term: `[*edges.shape, heads]`, in any float type. The heads' axis may be 1 or absent.
+        negative_slope: Of the leaky ReLU.
+        keep: As for `edge_attention`.
+    """
+    required = {"v": v, "target_term": target_term, "source_term": source_term}
+    return _apply("edge_gat", edges, required, {"edge_term": edge_term, "keep": keep}, None, negative_slope)
+
+
+def edge_gatv2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weight: Tensor,
+    edges: Edges,
+    *,
+    edge_key: Tensor | None = None,
+    negative_slope: float = 0.2,
+    keep: Tensor | None = None,
+) -> Tensor:
+    """`edge_softmax_sum` of GATv2's logits `weight . leaky_relu(q[target] + k[source] + edge_key)`.
+
+    `weight` is `[heads, dim]`, in any float type. The other tensors are those of `edge_attention`. GATv2 itself passes
+    one tensor as both `k` and `v`.
+    """
+    required = {"q": q, "k": k, "v": v, "weight": weight}
+    return _apply("edge_gatv2", edges, required, {"edge_key": edge_key, "keep": keep}, None, negative_slope)
+
+
 _FEATURES = ("q", "k", "v", "edge_key", "edge_value")
-_SCORES = ("logits", "weights", "edge_bias")
+_TERMS = {"target_term": "q", "source_term": "k"}
+_LIBRARY_NAMES = _TERMS | dict.fromkeys(("logits", "weights", "edge_bias", "edge_term"), "scores")
 
 
 def _apply(
-    operation: str, edges: Edges, required: dict[str, Any], optional: dict[str, Any], scale: float | None = None
+    operation: str,
+    edges: Edges,
+    required: dict[str, Any],
+    optional: dict[str, Any],
+    scale: float | None = None,
+    negative_slope: float = 0.2,
 ) -> Tensor:
-    return forward(*prepare(operation, edges, required, optional, scale))[0]
+    return forward(*prepare(operation, edges, required, optional, scale, negative_slope))[0]
 
 
 def prepare(
-    operation: str, edges: Edges, required: dict[str, Any], optional: dict[str, Any], scale: float | None = None
+    operation: str,
+    edges: Edges,
+    required: dict[str, Any],
+    optional: dict[str, Any],
+    scale: float | None = None,
+    negative_slope: float = 0.2,
 ) -> tuple[Inputs, Options]:
     check_tensors(operation, required, optional)
     if not isinstance(edges, Edges):
         raise TypeError(f"{operation}: edges must be a sidelong.Edges, got {type(edges).__name__}")
     if scale is not None:
         check_number(operation, "scale", scale)
+    check_number(operation, "negative_slope", negative_slope)
     first = required["q" if "q" in required else "v" if "v" in required else "logits"]
     heads = first.shape[1] if first.dim() == 3 and operation != "edge_softmax" else None
     dtype = autocast_type(first)
@@ -117,6 +175,9 @@ def prepare(
             tensor = autocast(tensor, dtype)
         if name in ("q", "k", "v"):
             _check_points(operation, name, tensor, edges.num_targets if name == "q" else edges.num_sources)
+        elif name in _TERMS:
+            _check_points(operation, name, tensor, edges.num_targets if name == "target_term" else edges.num_sources)
+            tensor = autocast(tensor, torch.float32)
         elif name in _FEATURES:
             tensor = _flatten(operation, name, tensor, edges, "heads, dim", (2,))
         elif name != "weight":
@@ -124,22 +185,21 @@ def prepare(
             tensor = tensor[:, None] if tensor.dim() == 1 else tensor
             if heads is not None and heads != 1 and tensor.shape[1] == 1:
                 tensor = tensor.expand(-1, heads)
-        tensors["scores" if name in _SCORES else name] = tensor
+        tensors[_LIBRARY_NAMES.get(name, name)] = tensor
 
     get = tensors.get
     features = (get("q"), get("k"), get("v"), get("edge_key"), get("edge_value"), get("scores"), get("weight"))
-    options = Options(operation, edges._summary, edges.num_targets, scale, _kernels.forced)
+    options = Options(operation, edges._summary, edges.num_targets, scale, negative_slope, _kernels.forced)
     return Inputs(*features, get("keep"), edges._order), options
 
 
 def _check_points(operation: str, name: str, tensor: Tensor, count: int | None) -> None:
     """The library accepts more points than it sorted, for edges with no count."""
-    if tensor.dim() != 3 or (count is not None and tensor.shape[0] != count):
-        points = "targets" if name == "q" else "sources"
+    if tensor.dim() != (2 if name in _TERMS else 3) or (count is not None and tensor.shape[0] != count):
+        points = "targets" if name in ("q", "target_term") else "sources"
+        axes = "heads" if name in _TERMS else "heads, dim"
         wanted = "" if count is None else f" with {count} {points}"
-        raise ValueError(
-            f"{operation}: {name} must have shape [{points}, heads, dim]{wanted}, got {list(tensor.shape)}"
-        )
+        raise ValueError(f"{operation}: {name} must have shape [{points}, {axes}]{wanted}, got {list(tensor.shape)}")
 
 
 def _flatten(operation: str, name: str, tensor: Tensor, edges: Edges, axes: str, ranks: tuple[int, ...]) -> Tensor:
@@ -157,13 +217,14 @@ def _by_edge(out: Tensor, edges: Edges) -> Tensor:
 def _describer(function: Callable[..., Tensor]) -> Callable[..., _kernels.LibraryCall]:
     def describe_call(*args: Any, **kwargs: Any) -> _kernels.LibraryCall:
         given = signature(function).bind(*args, **kwargs).arguments
-        edges, scale = given.pop("edges"), given.pop("scale", None)
+        edges = given.pop("edges")
+        numbers = {name: given.pop(name) for name in ("scale", "negative_slope") if name in given}
         present = {name: x for name, x in given.items() if x is not None}
-        tensors, options = prepare(function.__name__, edges, present, {}, scale)
+        tensors, options = prepare(function.__name__, edges, present, {}, **numbers)
         return _kernels.LibraryCall("edges", (*tensors, *library_options(options)))
 
     return describe_call
 
 
-for _function in (edge_dot, edge_softmax, edge_sum, edge_softmax_sum, edge_attention):
+for _function in (edge_dot, edge_softmax, edge_sum, edge_softmax_sum, edge_attention, edge_gat, edge_gatv2):
     _kernels.describers[_function] = _describer(_function)

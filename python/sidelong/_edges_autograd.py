@@ -11,13 +11,14 @@ from sidelong._library import call, ops
 from sidelong._operators import Gradients, Pass, unwrapped
 
 # The values of EdgeOperation, in include/sidelong/edges.h.
-_CODES = {"edge_dot": 0, "edge_softmax": 1, "edge_sum": 2, "edge_softmax_sum": 3, "edge_attention": 4}
+_OPERATIONS = ("edge_dot", "edge_softmax", "edge_sum", "edge_softmax_sum", "edge_attention", "edge_gat", "edge_gatv2")
+_CODES = {operation: code for code, operation in enumerate(_OPERATIONS)}
 _BY_EDGE = ("edge_dot", "edge_softmax")  # the others give a result for each target
-_FUSED = ("edge_softmax_sum", "edge_attention")  # these keep their softmax's statistics
+_FUSED = _OPERATIONS[3:]  # these keep their softmax's statistics
 
 
 class Inputs(NamedTuple):
-    q: Tensor | None
+    q: Tensor | None  # or edge_gat's target_term, and k its source_term
     k: Tensor | None
     v: Tensor | None
     edge_key: Tensor | None
@@ -33,6 +34,7 @@ class Options(NamedTuple):
     summary: Sequence[int]  # the numbers at the start of the order
     num_targets: int | None
     scale: float | None
+    negative_slope: float
     kernel: str
 
 
@@ -72,7 +74,7 @@ _backward_into = unwrapped(ops._edges_backward_into)
 
 def library_options(options: Options) -> tuple[Any, ...]:
     """What the library's operators take after the inputs."""
-    return options.summary, _CODES[options.operation], options.scale, options.kernel
+    return options.summary, _CODES[options.operation], options.scale, options.negative_slope, options.kernel
 
 
 def count_edges(options: Options) -> int:

@@ -45,6 +45,16 @@ class _Primitives:
         """A softmax's Jacobian is symmetric, so this is its backward pass."""
         return self._gradient_of_scores("edge_softmax", {"scores": weights}, weights, tangent)
 
+    def add_at_edges(self, of_targets: Tensor, of_sources: Tensor, of_edges: Tensor | None) -> Tensor:
+        """`of_targets[target] + of_sources[source] + of_edges`, with zeros at pads. The first two terms are a dot."""
+        q, k = of_targets.flatten(1), of_sources.flatten(1)
+        q, k = torch.stack([q, torch.ones_like(q)], -1), torch.stack([torch.ones_like(k), k], -1)
+        total = self.run("edge_dot", q=q, k=k).unflatten(1, of_targets.shape[1:])
+        if of_edges is None:
+            return total
+        is_real = self.run("edge_dot", q=q.new_ones(q.shape[0], 1, 1), k=k.new_ones(k.shape[0], 1, 1)) != 0
+        return total + of_edges.where(is_real.view(-1, *[1] * (of_edges.dim() - 1)), 0)
+
     def total_of_target(self, x: Tensor) -> Tensor:
         """For each edge, the sum of `x` over all the edges of its target."""
         ones = x.new_ones(self.options.summary[2], x.shape[1], 1)
@@ -59,19 +69,45 @@ def _or_zeros(u: Named, x: Named, name: str) -> Tensor:
     return u[name] if name in u else torch.zeros_like(x[name])
 
 
+def _dot_logits(ops: _Primitives, options: Any, x: Named, u: Named) -> tuple[Tensor, list[Tensor]]:
+    """The logits, and the terms of their tangent."""
+    scale = x["q"].shape[-1] ** -0.5 if options.scale is None else options.scale
+    logits = scale * ops.dot_with_features(x["q"], x["k"], x.get("edge_key"))
+    changes = [u["scores"]] if "scores" in u else []
+    if "q" in u:
+        changes.append(scale * ops.dot_with_features(u["q"], x["k"], x.get("edge_key")))
+    if "k" in u or "edge_key" in u:
+        changes.append(scale * ops.dot_with_features(x["q"], _or_zeros(u, x, "k"), u.get("edge_key")))
+    return logits + x["scores"] if "scores" in x else logits, changes
+
+
+def _leaky_logits(ops: _Primitives, options: Any, x: Named, u: Named) -> tuple[Tensor, list[Tensor]]:
+    """The same for GAT and GATv2. The slopes are constants, as they are wherever there is a derivative."""
+    of_edges = "scores" if options.operation == "edge_gat" else "edge_key"
+    total = ops.add_at_edges(x["q"], x["k"], x.get(of_edges))
+    slopes = torch.where(total > 0, 1.0, options.negative_slope)
+
+    def weigh(terms: Tensor, weight: Tensor | None) -> Tensor:
+        return slopes * terms if weight is None else (slopes * terms * weight).sum(-1)
+
+    changes = [weigh(total, u["weight"])] if "weight" in u else []
+    if "q" in u or "k" in u or of_edges in u:
+        change = ops.add_at_edges(_or_zeros(u, x, "q"), _or_zeros(u, x, "k"), u.get(of_edges))
+        changes.append(weigh(change, x.get("weight")))
+    return weigh(total, x.get("weight")), changes
+
+
+_LOGITS = {"edge_attention": _dot_logits, "edge_gat": _leaky_logits, "edge_gatv2": _leaky_logits}
+
+
 def _tangent(ops: _Primitives, options: Any, x: Named, u: Named) -> Tensor:
     if options.operation == "edge_dot":
         return _add([ops.run("edge_dot", **x | {name: u[name]}) for name in u])
 
-    weights, changes = x.get("scores"), [u["scores"]] if "scores" in u else []
-    if options.operation == "edge_attention":
-        scale = x["q"].shape[-1] ** -0.5 if options.scale is None else options.scale
-        logits = scale * ops.dot_with_features(x["q"], x["k"], x.get("edge_key"))
-        weights = logits if weights is None else logits + weights
-        if "q" in u:
-            changes.append(scale * ops.dot_with_features(u["q"], x["k"], x.get("edge_key")))
-        if "k" in u or "edge_key" in u:
-            changes.append(scale * ops.dot_with_features(x["q"], _or_zeros(u, x, "k"), u.get("edge_key")))
+    if options.operation in _LOGITS:
+        weights, changes = _LOGITS[options.operation](ops, options, x, u)
+    else:
+        weights, changes = x["scores"], [u["scores"]] if "scores" in u else []
     change = _add(changes) if changes else None
     if options.operation != "edge_sum":
         weights = ops.run("edge_softmax", scores=weights)

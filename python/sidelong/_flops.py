@@ -64,14 +64,18 @@ def _edge_product(tensors: edges.Inputs | edges.BackwardInputs, options: edges.O
 
 
 def _edge_operation(tensors: edges.Inputs, options: edges.Options) -> int:
-    return ((tensors.q is not None) + (tensors.v is not None)) * _edge_product(tensors, options)
+    has_dots = tensors.q is not None and options.operation != "edge_gat"
+    return (has_dots + (tensors.v is not None)) * _edge_product(tensors, options)
 
 
 def _edge_operation_backward(tensors: edges.BackwardInputs, options: edges.Options, wanted: list[str]) -> int:
     """The same products as pair attention's, where the operation has them."""
-    needs_scores = options.operation == "edge_attention"
-    needs_weight_gradient = tensors.v is not None and any(name in wanted for name in ("q", "k", "edge_key", "scores"))
-    products = needs_scores + needs_weight_gradient + sum(name in wanted for name in ("q", "k", "v", "weight"))
+    needs_scores = options.operation in ("edge_attention", "edge_gatv2")
+    needs_weight_gradient = tensors.v is not None and any(
+        name in wanted for name in ("q", "k", "edge_key", "scores", "weight")
+    )
+    summed = ("v",) if options.operation == "edge_gat" else ("q", "k", "v", "weight")
+    products = needs_scores + needs_weight_gradient + sum(name in wanted for name in summed)
     return products * _edge_product(tensors, options)
 
 

@@ -14,6 +14,7 @@ _TYPES: dict[Any, str] = {
     bool: "bool",
     float: "float",
     float | None: "float?",
+    int: "SymInt",
     int | None: "SymInt?",
     str: "str",
     torch.dtype: "ScalarType",

@@ -251,6 +251,9 @@ def _fold_into_heads(tensors: Any, size: int) -> Any:
     def fold(name: str, tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
             return None
+        if name == "weight" and tensors.v is not None:  # edge_gatv2's, which has heads
+            _check_sample("edge_gatv2", "weight", tensor, tensor.dim() == 3, "heads, dim")
+            return _for_all(tensor, size).flatten(0, 1)
         if name in ("edges", "weight"):
             return tensor[0]
         folded = _for_all(tensor, size).transpose(0, 1).flatten(1, 2)
@@ -260,7 +263,11 @@ def _fold_into_heads(tensors: Any, size: int) -> Any:
 
 
 def _unfold_heads(outputs: Any, size: int, heads: int) -> Any:
-    return outputs._make(None if x is None else x.unflatten(1, (size, heads)).transpose(0, 1) for x in outputs)
+    def unfold(name: str, tensor: Tensor | None) -> Tensor | None:
+        axis = 0 if name == "weight" else 1
+        return None if tensor is None else tensor.unflatten(axis, (size, heads)).transpose(0, axis)
+
+    return outputs._make(map(unfold, outputs._fields, outputs))
 
 
 def _count_heads(tensors: Any) -> int:
@@ -270,7 +277,13 @@ def _count_heads(tensors: Any) -> int:
 @edges.forward.register_vmap
 def _edge_operation(size: int, tensors: edges.Inputs, options: edges.Options) -> edges.Outputs:
     q, k, weight = tensors.q, tensors.k, tensors.weight
-    if q is not None and k is not None and weight is not None and _is_mapped(weight):
+    if (
+        options.operation == "edge_dot"
+        and q is not None
+        and k is not None
+        and weight is not None
+        and _is_mapped(weight)
+    ):
         _check_sample("edge_dot", "weight", weight, weight.shape[1:] == q.shape[-1:], "dim")
         weighted = tensors._replace(q=q.float() * _to_rank(weight, 4), k=k.float(), weight=None)
         return edges.Outputs(_edge_operation(size, weighted, options).out.to(q.dtype), None)
@@ -282,7 +295,7 @@ def _edge_operation(size: int, tensors: edges.Inputs, options: edges.Options) ->
 def _edge_operation_backward(
     size: int, tensors: edges.BackwardInputs, options: edges.Options, wanted: list[str]
 ) -> edges.BackwardOutputs:
-    q, k, weight = tensors.q, tensors.k, tensors.weight
+    q, k, weight = tensors.q, tensors.k, tensors.weight if options.operation == "edge_dot" else None
     if q is None or k is None or weight is None or not (_is_mapped(weight) or "weight" in wanted):
         grads = edges.backward.through_operator(_fold_into_heads(tensors, size), options, wanted)
         return _unfold_heads(grads, size, _count_heads(tensors))

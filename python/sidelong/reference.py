@@ -323,3 +323,40 @@ def edge_attention(
     if edge_bias is not None:
         logits = logits + _per_edge(edge_bias, edges, 1)
     return _weighted_sum(_kept_softmax(logits, edges, keep), v, edges, edge_value, len(q))
+
+
+def edge_gat(
+    target_term: Tensor,
+    source_term: Tensor,
+    v: Tensor,
+    edges: Edges,
+    *,
+    edge_term: Tensor | None = None,
+    negative_slope: float = 0.2,
+    keep: Tensor | None = None,
+) -> Tensor:
+    """What `sidelong.edge_gat` computes."""
+    total = _gather(target_term, edges.target) + _gather(source_term, edges.source)
+    if edge_term is not None:
+        total = total + _per_edge(edge_term, edges, 1)
+    logits = torch.nn.functional.leaky_relu(total, negative_slope)
+    return _weighted_sum(_kept_softmax(logits, edges, keep), v, edges, None, len(target_term))
+
+
+def edge_gatv2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weight: Tensor,
+    edges: Edges,
+    *,
+    edge_key: Tensor | None = None,
+    negative_slope: float = 0.2,
+    keep: Tensor | None = None,
+) -> Tensor:
+    """What `sidelong.edge_gatv2` computes."""
+    keys = _gather(k, edges.source)
+    if edge_key is not None:
+        keys = keys + _per_edge(edge_key, edges, 2)
+    logits = (torch.nn.functional.leaky_relu(_gather(q, edges.target) + keys, negative_slope) * weight).sum(-1)
+    return _weighted_sum(_kept_softmax(logits, edges, keep), v, edges, None, len(q))

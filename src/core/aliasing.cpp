@@ -15,7 +15,7 @@ struct Bytes {
 
 // The bytes that a tensor spans, leaving out the axes that step by a multiple of `period`, if that is not 0.
 Bytes extent(const TensorView& tensor, std::int64_t period) {
-  const int size = size_of(tensor.type);
+  const int size = element_size(tensor.type);
   Bytes bytes{reinterpret_cast<std::intptr_t>(tensor.data), size};
   for (int axis = 0; axis < tensor.rank; ++axis) {
     const std::int64_t step = tensor.strides[axis] * size;
@@ -30,6 +30,8 @@ Bytes extent(const TensorView& tensor, std::int64_t period) {
 bool is_empty(const TensorView& tensor) { return std::ranges::count(shape_of(tensor), 0) != 0; }
 
 }  // namespace
+
+int element_size(DataType type) { return type == DataType::kFloat64 ? 8 : size_of(type); }
 
 bool is_same_view(const TensorView& a, const TensorView& b) {
   if (a.data != b.data || a.type != b.type || !std::ranges::equal(shape_of(a), shape_of(b))) return false;
@@ -46,7 +48,7 @@ bool may_overlap(const TensorView& a, const TensorView& b) {
   if (whole_a.first + whole_a.count <= whole_b.first || whole_b.first + whole_b.count <= whole_a.first) return false;
   // Slices of one tensor take different parts of each step along one of its axes.
   for (int axis = 0; axis < a.rank; ++axis) {
-    const std::int64_t period = std::abs(a.strides[axis]) * size_of(a.type);
+    const std::int64_t period = std::abs(a.strides[axis]) * element_size(a.type);
     if (period == 0) continue;
     const Bytes part_a = extent(a, period);
     const Bytes part_b = extent(b, period);

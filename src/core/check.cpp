@@ -67,7 +67,7 @@ const Argument& Argument::has_type(std::initializer_list<DataType> allowed) cons
     }
     reject("be " + names, to_string(tensor_.type));
   }
-  const int size = size_of(tensor_.type);
+  const int size = element_size(tensor_.type);
   if (const auto excess = reinterpret_cast<std::uintptr_t>(tensor_.data) % size; excess != 0) {
     reject("start at a multiple of " + std::to_string(size) + " bytes", std::to_string(excess) + " past one");
   }

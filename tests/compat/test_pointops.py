@@ -4,7 +4,7 @@ import weakref
 import pytest
 import torch
 
-from sidelong import _edge_order
+from sidelong import _edge_sort
 from sidelong.compat import _edge_cache, pointops
 from support import differentiate, relay
 
@@ -76,14 +76,14 @@ def test_bad_extension_calls_write_nothing(device):
 @pytest.fixture
 def sorts(monkeypatch):
     """A weak reference to the order of each sort so far."""
-    orders, sort = [], _edge_order._new_order
+    orders, sort = [], _edge_sort.new_order
 
     def counted(*arguments):
         order = sort(*arguments)
         orders.append(weakref.ref(order))
         return order
 
-    monkeypatch.setattr(_edge_order, "_new_order", counted)
+    monkeypatch.setattr(_edge_sort, "new_order", counted)
     return orders
 
 

@@ -55,6 +55,30 @@ TEST(Edges, AttentionInBothPasses) {
   }
 }
 
+// The sums of the terms are -2 log 3 and 0, so with a slope of a half the weights are 1/4 and 3/4.
+TEST(Edges, BothFormsOfGat) {
+  std::vector<std::int32_t> order;
+  const Edges edges = sorted({0, 0}, {0, 1}, order);
+  std::vector<float> q{1, 5};
+  std::vector<float> k{-1 - 2 * std::log(3.0F), -1};
+  std::vector<float> v{4, 8};
+  std::vector<float> weight{1};
+  const TensorView values = view_of(v, {2, 1, 1});
+  const EdgeTensors terms{.q = view_of(q, {2, 1}), .k = view_of(k, {2, 1}), .v = values};
+  const EdgeTensors features{
+      .q = view_of(q, {2, 1, 1}), .k = view_of(k, {2, 1, 1}), .v = values, .weight = view_of(weight, {1, 1})};
+
+  for (const EdgeInputs& inputs :
+       {EdgeInputs{.operation = EdgeOperation::kGat, .tensors = terms, .negative_slope = 0.5},
+        EdgeInputs{.operation = EdgeOperation::kGatV2, .tensors = features, .negative_slope = 0.5}}) {
+    std::vector<float> out(2, NAN);
+    const Plan plan = plan_edge_forward(edges, inputs, {view_of(out, {2, 1, 1})}, {});
+    std::vector<std::byte> workspace(plan.workspace_bytes());
+    plan.run(workspace);
+    EXPECT_THAT(out, is_near({7, 0}));
+  }
+}
+
 TEST(Edges, BadArgumentsAreNamed) {
   std::vector<std::int32_t> order;
   std::vector<float> x(2);

@@ -17,21 +17,23 @@ def some_inputs(backend, operation="edge_attention", count=100, points=20):
     return make_inputs(backend, operation, random_edges(backend.device, count, points, points + 3, 0.1, 2 * PIECE))
 
 
-def all_five(q, k, v, edges, edge_bias, edge_key, edge_value, keep):
+def all_seven(q, k, v, edges, edge_bias, edge_key, edge_value, keep):
     logits = sidelong.edge_dot(q, k, edges) + edge_bias
     steps = sidelong.edge_sum(sidelong.edge_softmax(logits, edges), v, edges, edge_value)
     fused = sidelong.edge_softmax_sum(logits, v, edges, keep=keep)
+    fused = fused + sidelong.edge_gat(q[..., 0], k[..., 0], v, edges, edge_term=edge_bias)
+    fused = fused + sidelong.edge_gatv2(q, k, v, q[0], edges, edge_key=edge_key)
     return steps + fused + sidelong.edge_attention(q, k, k, edges, edge_key=edge_key)
 
 
 def test_compiles_for_graphs_of_any_size(each_device):
     torch.compiler.reset()
-    compiled = torch.compile(all_five, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(all_seven, fullgraph=True, dynamic=True, backend="aot_eager")
     for count, points, stance in ((100, 20, "default"), (900, 41, "fail_on_recompile")):
         inputs = some_inputs(each_device, count=count, points=points)
         with torch.compiler.set_stance(stance):
             found, _ = run("edge_attention", inputs, function=compiled)
-        assert_same_bits(found, run("edge_attention", inputs, function=all_five)[0])
+        assert_same_bits(found, run("edge_attention", inputs, function=all_seven)[0])
 
 
 def test_compiles_with_inductor_around_a_sort(each_device):
@@ -92,10 +94,10 @@ def test_cuda_graph(gpu):
     _, grad = run("edge_attention", inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results, _ = run("edge_attention", inputs, grad, function=all_five)
+        results, _ = run("edge_attention", inputs, grad, function=all_seven)
     inputs["q"].normal_()
     graph.replay()
-    assert_same_bits(results, run("edge_attention", inputs, grad, function=all_five)[0])
+    assert_same_bits(results, run("edge_attention", inputs, grad, function=all_seven)[0])
 
 
 def test_edges_on_another_device(gpu):
@@ -139,6 +141,14 @@ def test_edges_on_another_device(gpu):
             lambda x: Edges(x.target + 9, x.source),
             "q must have shape [targets, heads, dim] = [",
         ),
+        ("edge_gat", "target_term", lambda x: x[:3], "target_term must have shape [targets, heads] with 4 targets"),
+        ("edge_gat", "source_term", lambda x: x[:, :1], "source_term must have shape [sources, heads] = [5, 2]"),
+        ("edge_gat", "source_term", lambda x: x.long(), "source_term must be float32, got int64"),
+        ("edge_gat", "edge_term", lambda x: x[1:], "edge_term must have shape [6, heads], got [5, 2]"),
+        ("edge_gat", "negative_slope", lambda _: float("inf"), "negative_slope must be a finite float32 number"),
+        ("edge_gatv2", "negative_slope", lambda _: "0.2", "negative_slope must be a number, got str"),
+        ("edge_gatv2", "weight", lambda x: x[0], "weight must have shape [heads, dim] = [2, 8], got [8]"),
+        ("edge_gatv2", "weight", lambda _: None, "weight must be a tensor, got NoneType"),
         ("edge_dot", "weight", lambda x: x[:3], "weight must have shape [dim] = [8], got [3]"),
         ("edge_dot", "q", lambda x: x.repeat(1, 1, 200), "q must have a head size from 1 to 1024, got 1600"),
         ("edge_softmax", "logits", lambda x: x[..., None], "logits must have shape [6, heads], got [6, 2, 1]"),

@@ -8,7 +8,7 @@ import sidelong
 from sidelong import Edges, reference
 from support import widen
 from support.calls import assert_near, weighted_sum
-from support.edges import OPERATIONS, PIECE, make_inputs, random_edges
+from support.edges import OPERATIONS, PER_EDGE, PIECE, make_inputs, random_edges
 
 
 def derivatives(function, inputs, order=2, first=None, linear=False):
@@ -54,7 +54,7 @@ def test_nan_at_pads_reaches_nothing(each_device, operation):
     edges = random_edges(each_device.device, 150, 20, 25, pads=0.2)
     inputs = make_inputs(each_device, operation, edges)
     expected = check(operation, inputs)
-    for name in ("logits", "weights", "edge_bias", "edge_key", "edge_value"):
+    for name in PER_EDGE:
         if name in inputs:
             inputs[name][edges.target < 0] = torch.nan
     torch.testing.assert_close(derivatives(getattr(sidelong, operation), inputs), expected, rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""The five operations against the reference, over graphs, sizes and layouts."""
+"""The operations against the reference, over graphs, sizes and layouts."""
 
 import pytest
 import torch
@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 import sidelong
 from sidelong import Edges, reference
 from support import assert_same_bits, relay
-from support.edges import OPERATIONS, PIECE, check, make_inputs, random_edges, run
+from support.calls import assert_near
+from support.edges import OPERATIONS, PER_EDGE, PIECE, SCORES, check, make_inputs, random_edges, run
 
 each_operation = pytest.mark.parametrize("operation", OPERATIONS)
-with_softmax = pytest.mark.parametrize("operation", ["edge_softmax", "edge_softmax_sum", "edge_attention"])
+with_softmax = pytest.mark.parametrize("operation", SCORES)
 
 
 @pytest.mark.sanitize
@@ -35,7 +36,8 @@ def test_graph_with_pads_and_hubs(edge_backend, operation, optional):
 def test_heads_and_dim(edge_backend, heads, dim):
     edges = random_edges(edge_backend.device, 100, 21, 33, pads=0.1, hub=PIECE + 50)
     for operation in OPERATIONS:
-        check(operation, make_inputs(edge_backend, operation, edges, heads, dim))
+        # A single weight has one gradient, of terms that cancel.
+        check(operation, make_inputs(edge_backend, operation, edges, heads, dim), may_vanish=["weight"] * (dim == 1))
 
 
 @settings(max_examples=25)
@@ -83,20 +85,22 @@ def test_targets_with_no_edges_or_only_pads(edge_backend, operation):
     index[bare] = -1
     index[5, 1:] = -1
     inputs = make_inputs(edge_backend, operation, Edges.from_neighbors(index, 9))
-    for name in ("weights", "logits", "edge_bias", "edge_key", "edge_value"):
+    for name in PER_EDGE:
         if name in inputs:
             inputs[name][index < 0] = torch.nan
     results = check(operation, inputs)
     assert results["out"].shape == (700, 3, 16)
     for name, result in results.items():
-        assert result[slice(6, None) if name in ("k", "v") else bare].eq(0).all(), name
+        assert name == "weight" or result[slice(6, None) if name in ("k", "v", "source_term") else bare].eq(0).all(), (
+            name
+        )
 
 
 @with_softmax
 def test_logits_that_are_all_minus_infinity(edge_backend, operation):
     edges = random_edges(edge_backend.device, 300, 20, 20, hub=4 * PIECE)
     inputs = make_inputs(edge_backend, operation, edges)
-    name = "edge_bias" if operation == "edge_attention" else "logits"
+    name = SCORES[operation]
     hidden = (edges.target == 1) | (edges.target == 7)
     inputs[name][hidden, 0] = -torch.inf
     inputs[name][(edges.target == 1).nonzero()[: 2 * PIECE + 9], 1] = -torch.inf  # whole pieces, but not all
@@ -120,10 +124,11 @@ def test_sums_are_in_float32(edge_backend):
 def test_logits_far_from_zero(edge_backend, operation):
     edges = random_edges(edge_backend.device, 200, 3, 30, hub=2 * PIECE)
     inputs = make_inputs(edge_backend, operation, edges)
-    name = "edge_bias" if operation == "edge_attention" else "logits"
+    name = SCORES[operation]
     offsets = torch.tensor([-1000.0, 1000.0, 0.0], device=edge_backend.device)[edges.target, None]
     inputs[name] = inputs[name].float() + offsets
-    check(operation, inputs, ordinary=operation != "edge_attention")
+    # Where all of a target's edges have one slope, its term shifts their logits alike.
+    check(operation, inputs, ordinary=SCORES[operation] == "logits", may_vanish=["target_term"])
     totals = torch.zeros(3, 3, device=edge_backend.device).index_add(
         0, edges.target, sidelong.edge_softmax(inputs[name], edges)
     )
@@ -179,7 +184,8 @@ def test_expanded_inputs_and_gradient(edge_backend, operation):
     out = getattr(sidelong, operation)(**inputs)
     # A target's weights add up to 1, so the gradient of their plain sum would be zero.
     grad = edge_backend.randn(len(out), 1) if operation == "edge_softmax" else out.new_ones(())
-    check(operation, inputs, grad.expand_as(out), ordinary=False)
+    # With one key for all, much of GATv2's logit is the same for a target's edges, and cancels.
+    check(operation, inputs, grad.expand_as(out), ordinary=False, may_vanish=["weight"] * (operation == "edge_gatv2"))
 
 
 def test_heads_innermost_stay_so(each_device):
@@ -209,12 +215,40 @@ def test_each_gradient_alone(edge_backend, operation):
         torch.testing.assert_close(run(operation, inputs, wanted=[name])[0][name], every[name])
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v", "edge_bias", "edge_key", "edge_value"])
-def test_nan_reaches_what_depends_on_it(edge_backend, name):
+@pytest.mark.parametrize("operation", OPERATIONS[4:])
+def test_nan_reaches_what_depends_on_it(edge_backend, operation):
     edges = random_edges(edge_backend.device, 100, 40, 40, hub=2 * PIECE)
-    inputs = make_inputs(edge_backend, "edge_attention", edges)
-    inputs[name][1, 1] = torch.nan
-    assert 0 < check("edge_attention", inputs)["out"].isnan().float().mean() < 0.34
+    clean = make_inputs(edge_backend, operation, edges)
+    for name in sorted(set(clean) - {"edges", "keep"}):
+        inputs = clean | {name: clean[name].clone()}
+        inputs[name][1, 1] = torch.nan
+        assert 0 < check(operation, inputs)["out"].isnan().float().mean() < 0.34
+
+
+@pytest.mark.parametrize("operation", ["edge_gat", "edge_gatv2"])
+@pytest.mark.parametrize("slope", [0.0, 0.01, -0.5, 1.5])
+def test_negative_slopes(edge_backend, operation, slope):
+    edges = random_edges(edge_backend.device, 300, 30, 20, pads=0.1, hub=PIECE + 40)
+    check(operation, make_inputs(edge_backend, operation, edges) | {"negative_slope": slope})
+
+
+@pytest.mark.parametrize("operation", ["edge_gat", "edge_gatv2"])
+def test_the_slope_at_zero_is_pytorchs(each_device, operation):
+    """Features of zero are common: a layer with no bias gives them to every empty node."""
+    inputs = make_inputs(each_device, operation, random_edges(each_device.device, 300, 30, 20), optional=False)
+    for name in ("q", "k", "target_term", "source_term"):
+        if name in inputs:
+            inputs[name][::2] = 0
+    check(operation, inputs)
+
+
+def test_gatv2_with_one_tensor_for_all_three(edge_backend):
+    inputs = make_inputs(edge_backend, "edge_gatv2", random_edges(edge_backend.device, 300, 30, 30, hub=PIECE + 40))
+    shared = {name: x for name, x in inputs.items() if name not in ("k", "v")}
+    apart, grad = run("edge_gatv2", inputs | {"k": inputs["q"].clone(), "v": inputs["q"].clone()})
+    found, _ = run("edge_gatv2", shared, grad, function=lambda q, **rest: sidelong.edge_gatv2(q, q, q, **rest))
+    assert torch.equal(found["out"], apart["out"])
+    assert_near([found["q"]], [sum(apart[name].double() for name in "qkv")])
 
 
 @each_operation

@@ -12,6 +12,7 @@ import sidelong
 from sidelong import (
     _edges_autograd,
     _library,
+    _neighbors,
     _pair_attention_autograd,
     _pair_layers_autograd,
     _residual_autograd,
@@ -73,6 +74,14 @@ CALLS = {
     "edge_attention": (
         {"q": POINT, "k": POINT, "v": POINT, "edge_bias": SCORE, "edge_key": EDGE, "edge_value": EDGE},
         _over_edges("edge_attention"),
+    ),
+    "edge_gat": (
+        {"target_term": POINT[:2], "source_term": POINT[:2], "v": POINT, "edge_term": SCORE},
+        _over_edges("edge_gat"),
+    ),
+    "edge_gatv2": (
+        {"q": POINT, "k": POINT, "v": POINT, "weight": POINT[1:], "edge_key": EDGE},
+        _over_edges("edge_gatv2"),
     ),
 }
 
@@ -156,6 +165,7 @@ def library_calls():
     with ExitStack() as stack:
         for module in (
             _edges_autograd,
+            _neighbors,
             _pair_attention_autograd,
             _pair_layers_autograd,
             _residual_autograd,

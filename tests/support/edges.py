@@ -6,9 +6,16 @@ import torch
 
 import sidelong
 from sidelong import Edges, reference
-from support import compare_with, differentiate, with_float32
+from support import compare_with, differentiate, is_floating, with_float32
 
-OPERATIONS = ["edge_dot", "edge_softmax", "edge_sum", "edge_softmax_sum", "edge_attention"]
+OPERATIONS = ["edge_dot", "edge_softmax", "edge_sum", "edge_softmax_sum", "edge_attention", "edge_gat", "edge_gatv2"]
+SCORES = {
+    "edge_softmax": "logits",
+    "edge_softmax_sum": "logits",
+    "edge_attention": "edge_bias",
+    "edge_gat": "edge_term",
+}
+PER_EDGE = ("weights", "logits", "edge_bias", "edge_term", "edge_key", "edge_value")
 PIECE = 256  # a point with more edges is a hub
 
 
@@ -34,6 +41,12 @@ def make_inputs(backend, operation, edges, heads=3, dim=16, optional=True):
     elif operation == "edge_attention":
         more = {"edge_bias": scores, "edge_key": backend.randn(*edges.shape, heads, dim)} if optional else {}
         inputs = {"q": q, "k": k, "v": v, **more, **kept}
+    elif operation == "edge_gat":
+        more = {"edge_term": scores, "keep": kept["keep"]} if optional else {}
+        inputs = {"target_term": q[..., 0].clone(), "source_term": k[..., 0].clone(), "v": v, **more}
+    elif operation == "edge_gatv2":
+        more = {"edge_key": values["edge_value"], "keep": kept["keep"]} if optional else {}
+        inputs = {"q": q, "k": k, "v": v, "weight": backend.randn(heads, dim) * dim**-0.5, **more}
     else:
         inputs = {
             "edge_softmax": {"logits": scores},
@@ -60,6 +73,24 @@ def _softmax_magnitudes(weights, grad, edges):
     return weighted + weights * totals.index_add(0, target, flat)[target].view_as(weighted)
 
 
+def _by_head(x, edges):
+    return x if x.dim() > len(edges.shape) else x[..., None]
+
+
+def _logits(operation, edges, **x):
+    """Of a fused operation. They mean nothing at pads."""
+    scores = _by_head(x[SCORES[operation]], edges) if SCORES.get(operation) in x else 0
+    activate = partial(torch.nn.functional.leaky_relu, negative_slope=x.get("negative_slope", 0.2))
+    if operation == "edge_softmax_sum":
+        return scores
+    if operation == "edge_gat":
+        return activate(x["target_term"][edges.target] + x["source_term"][edges.source] + scores)
+    q, keys = x["q"][edges.target], x["k"][edges.source] + x.get("edge_key", 0)
+    if operation == "edge_gatv2":
+        return (activate(q + keys) * x["weight"]).sum(-1)
+    return x.get("scale", q.shape[-1] ** -0.5) * (q * keys).sum(-1) + scores
+
+
 def magnitudes(operation, inputs, grads):
     edges, grad = inputs["edges"], grads["out"]
     if operation in ("edge_dot", "edge_sum"):
@@ -68,36 +99,23 @@ def magnitudes(operation, inputs, grads):
         out = reference.edge_softmax(**inputs)
         return {"out": out, "logits": _softmax_magnitudes(out, grad, edges)}
 
-    def by_head(x):
-        return x.view(*edges.shape, x.shape[-1] if x.dim() > len(edges.shape) else 1).expand(
-            *edges.shape, grad.shape[1]
-        )
+    def logits_of(**x):
+        return _logits(operation, **x).expand(*edges.shape, grad.shape[1])
 
-    name = "logits" if operation == "edge_softmax_sum" else "edge_bias"
-    logits = by_head(inputs[name]) if name in inputs else 0
-    if operation == "edge_attention":
-        scale = inputs.get("scale", grad.shape[2] ** -0.5)
-        keys = inputs["k"][edges.source] + inputs.get("edge_key", 0)
-        logits = logits + scale * (inputs["q"][edges.target] * keys).sum(-1)
-    weights = reference.edge_softmax(logits, edges).nan_to_num(0)
-    keep = by_head(inputs["keep"]).double().abs().nan_to_num(0) if "keep" in inputs else 1
-    summed = {"weights": weights * keep, **_sizes(inputs, ["v", "edge_value"]), "edges": edges}
-    result = _linear_magnitudes("edge_sum", summed, grad)
+    weights = reference.edge_softmax(logits_of(**inputs), edges).nan_to_num(0)
+    keep = _by_head(inputs["keep"], edges).double().abs().nan_to_num(0) if "keep" in inputs else 1
+    values = _sizes(inputs, ["v", "edge_value"])
+    result = _linear_magnitudes("edge_sum", {"weights": weights * keep, **values, "edges": edges}, grad)
     scores = _softmax_magnitudes(weights, result["weights"] * keep, edges)
-    if name in inputs:
-        result[name] = scores.sum(-1).view_as(inputs[name]) if inputs[name].shape != scores.shape else scores
-    if operation == "edge_attention":
-        scores = abs(scale) * scores
-        result = _linear_magnitudes("edge_dot", {each: inputs[each] for each in ("q", "k", "edges")}, scores) | result
-        if "edge_key" in inputs:
-            result["edge_key"] = scores[..., None] * inputs["q"].abs().nan_to_num(0)[edges.target]
-            terms = (scores[..., None] * _sizes(inputs, ["edge_key"])["edge_key"]).flatten(0, -3)
-            result["q"] = result["q"].index_add(0, edges.target.flatten().clamp(min=0), terms)
-    return result
+    # On absolute values every slope is 1, and each term of the logits' gradients is positive.
+    terms = _sizes(inputs, [name for name, x in inputs.items() if is_floating(x) and name not in ("keep", *values)])
+    numbers = {"negative_slope": 1.0} | ({"scale": abs(inputs["scale"])} if "scale" in inputs else {})
+    return differentiate(logits_of, terms | numbers | {"edges": edges}, {"out": scores}) | result
 
 
 def float32_logits(operation, **inputs):
-    raised = with_float32(getattr(reference, operation), "q", "k", "edge_key", "edge_bias", "logits")
+    terms = ("q", "k", "edge_key", "target_term", "source_term", *SCORES.values())
+    raised = with_float32(getattr(reference, operation), *terms, *["weight"] * (operation == "edge_gatv2"))
     typed_like = next(inputs[name] for name in ("v", "q", "logits") if name in inputs)
     return raised(**inputs).to(typed_like.dtype)
 

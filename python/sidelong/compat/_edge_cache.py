@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sidelong._arguments import outside_compiler
 from sidelong._edge_order import Edges, LiveEdges
+from sidelong._edge_sort import cannot_wait
 
 # An entry lasts as long as the tensor of targets does. That may serve several sources, counts or streams, up to this.
 _KEPT = 4
@@ -22,23 +22,28 @@ _cache = WeakIdKeyDictionary()
 _lock = threading.Lock()
 
 
-@outside_compiler
-def edges_for(target: Tensor, source: Tensor, num_targets: int, num_sources: int) -> Edges:
-    if target.is_cuda and torch.cuda.is_current_stream_capturing():  # it sorts on every replay, in its own memory
-        return LiveEdges(target, source, num_targets, num_sources)
-    # An inference tensor has no version counter. A dispatch mode must see the same operators when a call is repeated.
-    if target.is_inference() or source.is_inference() or _get_current_dispatch_mode() is not None:
-        return Edges(target, source, num_targets, num_sources)
+def edges_for(target: Tensor, source: Tensor, num_targets: int, num_sources: int, loops: int | None = None) -> Edges:
+    """With `loops`, they are those that `with_self_loops` gives."""
+    ends = (target, source) if loops is None else with_self_loops(target, source, loops)
+    # A graph sorts on every run, in its own memory. An inference tensor has no version counter. A dispatch mode must
+    # see the same operators when a call is repeated.
+    if (
+        cannot_wait(target)
+        or target.is_inference()
+        or source.is_inference()
+        or _get_current_dispatch_mode() is not None
+    ):
+        return Edges(*ends, num_targets, num_sources)
 
     # Each stream has an order of its own, since one is sorted again in place.
     stream = torch.cuda.current_stream(target.device).cuda_stream if target.is_cuda else None
-    key = (_describe(target), _describe(source), num_targets, num_sources, stream)
+    key = (_describe(target), _describe(source), num_targets, num_sources, loops, stream)
     with _lock:
         known: dict[Any, Any] = _cache.setdefault(_owner(target), {})
         source_owner, edges = known.get(key, (None, None))
-        if edges is not None and source_owner() is _owner(source) and _bring_up_to_date(edges, target, source):
+        if edges is not None and source_owner() is _owner(source) and _bring_up_to_date(edges, *ends):
             return edges
-    edges = (LiveEdges if target.is_cuda else Edges)(target, source, num_targets, num_sources)
+    edges = (LiveEdges if target.is_cuda else Edges)(*ends, num_targets, num_sources)
     if isinstance(edges, LiveEdges):
         edges.check()
     with _lock:
@@ -46,6 +51,14 @@ def edges_for(target: Tensor, source: Tensor, num_targets: int, num_sources: int
         if len(known) > _KEPT:
             del known[next(iter(known))]
     return edges
+
+
+def with_self_loops(target: Tensor, source: Tensor, loops: int) -> tuple[Tensor, Tensor]:
+    """Turns the self loops into pads, and appends one for each of the first `loops` points. No size depends on data."""
+    is_loop = (target == source) & (target >= 0) & (target < loops)  # one that is out of range must stay an error
+    added = torch.arange(loops, dtype=target.dtype, device=target.device)
+    target, source = (torch.cat([end.masked_fill(is_loop, -1).flatten(), added]) for end in (target, source))
+    return target, source
 
 
 def _owner(indices: Tensor) -> Tensor:

@@ -29,18 +29,26 @@ struct Signature {
   std::string_view name;
   std::string_view scores;  // what the operation calls them
   std::array<Use, kMembers.size()> uses;
-  bool fused;  // a softmax and a sum
+  bool fused;              // a softmax and a sum
+  bool has_terms = false;  // in place of q and k: one number for each point and head
 
-  std::string_view name_of(const Member& member) const { return member.name.empty() ? scores : member.name; }
+  bool is_term(const Member& member) const { return has_terms && (member.name == "q" || member.name == "k"); }
+
+  std::string_view name_of(const Member& member) const {
+    if (is_term(member)) return member.name == "q" ? "target_term" : "source_term";
+    return member.name.empty() ? scores : member.name;
+  }
 };
 
 const Signature& signature_of(EdgeOperation operation) {
-  static constexpr std::array<Signature, 5> kSignatures{{
+  static constexpr std::array<Signature, 7> kSignatures{{
       {"edge_dot", "scores", {kMust, kMust, kNever, kNever, kNever, kNever, kMay}, false},
       {"edge_softmax", "logits", {kNever, kNever, kNever, kNever, kNever, kMust, kNever}, false},
       {"edge_sum", "weights", {kNever, kNever, kMust, kNever, kMay, kMust, kNever}, false},
       {"edge_softmax_sum", "logits", {kNever, kNever, kMust, kNever, kMay, kMust, kNever}, true},
       {"edge_attention", "edge_bias", {kMust, kMust, kMust, kMay, kMay, kMay, kNever}, true},
+      {"edge_gat", "edge_term", {kMust, kMust, kMust, kNever, kNever, kMay, kNever}, true, true},
+      {"edge_gatv2", "scores", {kMust, kMust, kMust, kMay, kNever, kNever, kMust}, true},
   }};
   const auto index = static_cast<std::size_t>(operation);
   if (index >= kSignatures.size()) reject("edges", "operation", "be an EdgeOperation", std::to_string(index));
@@ -55,6 +63,17 @@ Field field_of(const TensorView& tensor) {
   return {data, tensor.type, {shape[0], shape[1], shape[2]}, {strides[0], strides[1], strides[2]}};
 }
 
+// [dim] or [heads, dim].
+Field field_of_weight(const TensorView& tensor) {
+  const Field x = field_of(tensor);
+  if (tensor.rank == 1) return x;
+  return {x.data, x.type, {1, x.shape[0], x.shape[1]}, {0, x.stride[0], x.stride[1]}};
+}
+
+Field field_of(const Member& member, const TensorView& tensor) {
+  return member.name == "weight" ? field_of_weight(tensor) : field_of(tensor);
+}
+
 class Checker {
  public:
   explicit Checker(const Problem& p) : p_(p) {}
@@ -64,9 +83,23 @@ class Checker {
   }
 
   Argument of_points(std::string_view name, const TensorView& tensor, End end) const {
-    const std::int64_t least = p_.summary.points[end];
-    const std::int64_t rows = tensor.rank == 3 ? std::clamp(tensor.shape[0], least, kMaxCount) : least;
-    return features(name, tensor, rows, end == kTarget ? "[targets, heads, dim]" : "[sources, heads, dim]");
+    return features(name, tensor, count_points(tensor, 3, end),
+                    end == kTarget ? "[targets, heads, dim]" : "[sources, heads, dim]");
+  }
+
+  void terms(std::string_view name, const TensorView& tensor, End end) const {
+    const std::array<std::int64_t, 2> shape{count_points(tensor, 2, end), p_.by_target.heads};
+    (*this)(name, tensor)
+        .has_type({DataType::kFloat32})
+        .has_shape(shape, end == kTarget ? "[targets, heads]" : "[sources, heads]");
+  }
+
+  void weight(const TensorView& tensor) const {
+    const std::array<std::int64_t, 2> shape{p_.by_target.heads, p_.by_target.dim};
+    const bool by_head = p_.operation == EdgeOperation::kGatV2;
+    (*this)("weight", tensor)
+        .is_float()
+        .has_shape(std::span(shape).last(by_head ? 2 : 1), by_head ? "[heads, dim]" : "[dim]");
   }
 
   Argument of_edges(std::string_view name, const TensorView& tensor) const {
@@ -83,6 +116,12 @@ class Checker {
   }
 
  private:
+  // How many a tensor of this rank should have, which is any number that covers those that were sorted.
+  std::int64_t count_points(const TensorView& tensor, int rank, End end) const {
+    const std::int64_t least = p_.summary.points[end];
+    return tensor.rank == rank ? std::clamp(tensor.shape[0], least, kMaxCount) : least;
+  }
+
   Argument features(std::string_view name, const TensorView& tensor, std::int64_t rows, std::string_view axes) const {
     const std::array<std::int64_t, 3> shape{rows, p_.by_target.heads, p_.by_target.dim};
     return (*this)(name, tensor).has_type({p_.by_target.type}).has_shape(shape, axes);
@@ -118,7 +157,10 @@ Argument check_outputs(Problem& p, const EdgeInputs& inputs, const EdgeOutputs& 
   const bool by_edge = p.operation == EdgeOperation::kDot || p.operation == EdgeOperation::kSoftmax;
   const Argument out = by_edge ? check.scalars("out", outputs.out).has_type({p.by_target.type})
                                : check.of_points("out", outputs.out, kTarget);
-  if (!by_edge && inputs.tensors.q) out.has_shape(shape_of(*inputs.tensors.q), "as q's");
+  if (!by_edge && inputs.tensors.q) {
+    out.has_shape(std::array<std::int64_t, 3>{inputs.tensors.q->shape[0], p.by_target.heads, p.by_target.dim},
+                  "[targets, heads, dim]");
+  }
   p.out = field_of(outputs.out);
   if (outputs.statistics) {
     const std::array<std::int64_t, 3> shape{p.out.shape[0], p.by_target.heads, 2};
@@ -153,7 +195,8 @@ Problem check_inputs(const Edges& edges, const EdgeInputs& inputs) {
   }
   if (inputs.keep && !signature.fused) reject(p.name, "keep", "be absent", "a tensor");
 
-  const Member& first = *std::ranges::find_if(kMembers, [&](const Member& m) { return (x.*m.view).has_value(); });
+  const Member& first = *std::ranges::find_if(
+      kMembers, [&](const Member& m) { return (x.*m.view).has_value() && !signature.is_term(m); });
   const TensorView model = (x.*first.view).value_or(TensorView{});
   p.device = model.device;
   const Checker check(p);
@@ -165,16 +208,24 @@ Problem check_inputs(const Edges& edges, const EdgeInputs& inputs) {
   p.by_target.side = side_of(edges.order.data, p.summary, kTarget);
   p.by_source.side = side_of(edges.order.data, p.summary, kSource);
 
-  if (x.q) check.of_points("q", *x.q, kTarget);
-  if (x.k) check.of_points("k", *x.k, kSource);
+  if (x.q && x.k && signature.has_terms) {
+    check.terms("target_term", *x.q, kTarget);
+    check.terms("source_term", *x.k, kSource);
+  } else if (x.q && x.k) {
+    check.of_points("q", *x.q, kTarget);
+    check.of_points("k", *x.k, kSource);
+  }
   if (x.v) check.of_points("v", *x.v, kSource);
-  if (x.k && x.v) check("v", *x.v).has_shape(shape_of(*x.k), "as k's");
+  if (x.k && x.v) {
+    const std::array<std::int64_t, 3> shape{x.k->shape[0], p.by_target.heads, p.by_target.dim};
+    check("v", *x.v).has_shape(shape, signature.has_terms ? "[source_term's points, heads, dim]" : "as k's");
+  }
   if (x.edge_key) check.of_edges("edge_key", *x.edge_key);
   if (x.edge_value) check.of_edges("edge_value", *x.edge_value);
   if (x.scores) check.scalars(signature.scores, *x.scores).is_float();
-  if (x.weight) check("weight", *x.weight).is_float().has_shape(std::array<std::int64_t, 1>{p.by_target.dim}, "[dim]");
+  if (x.weight) check.weight(*x.weight);
   for (const Member& member : kMembers) {
-    if (const auto& input = x.*member.view) p.inputs.*member.field = field_of(*input);
+    if (const auto& input = x.*member.view) p.inputs.*member.field = field_of(member, *input);
   }
   if (inputs.keep) {
     check.scalars("keep", *inputs.keep)
@@ -182,6 +233,7 @@ Problem check_inputs(const Edges& edges, const EdgeInputs& inputs) {
     p.keep = field_of(*inputs.keep);
   }
   p.scale = check_finite(p.name, "scale", inputs.scale.value_or(1 / std::sqrt(p.by_target.dim)));
+  p.negative_slope = check_finite(p.name, "negative_slope", inputs.negative_slope);
   return p;
 }
 
@@ -207,7 +259,7 @@ Problem check_backward(const Edges& edges, const EdgeInputs& inputs, const EdgeO
     if (!input) reject(p.name, name, "be absent, as that input is", "a tensor");
     check_apart(check.like(name, *gradient, *input, "as the input's").is_apart(gradients.out, "the gradient of out"),
                 inputs);
-    p.gradients.*member.field = field_of(*gradient);
+    p.gradients.*member.field = field_of(member, *gradient);
   }
   return p;
 }

@@ -1,4 +1,4 @@
-// The public functions of the five operations: check, then plan.
+// The public functions of the operations over edges: check, then plan.
 #include "sidelong/edges.h"
 
 #include "ops/edges/check.h"

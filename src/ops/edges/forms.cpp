@@ -37,6 +37,7 @@ struct Chooser {
 
   std::optional<Form> operator()(const Attend& p) const {
     const bool plain = p.q && !p.key.edges && !p.value.edges && !p.bias && !p.keep;
+    if (p.logit == Logit::kGat) return form_for(p.walk, plain, {p.value.points, p.value.edges, p.out.points});
     return form_for(p.walk, plain, {p.q, p.key.points, p.key.edges, p.value.points, p.value.edges, p.out.points});
   }
 
@@ -44,6 +45,10 @@ struct Chooser {
     const std::optional own =
         form_for(g.forward.walk, true, {g.grad_out, g.grad_q.points, g.grad_edge_key, g.grad_edge_value});
     return std::max(own, (*this)(g.forward));
+  }
+
+  std::optional<Form> operator()(const SlopeSum& p) const {
+    return form_for(p.walk, !p.edge_key, {p.q, p.k, p.edge_key, p.out.points});
   }
 
   std::optional<Form> operator()(const auto& /*other*/) const { return std::nullopt; }

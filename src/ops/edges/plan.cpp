@@ -1,5 +1,9 @@
-// The steps that each pass of the five operations takes.
+// The steps that each pass of the operations over edges takes.
 #include "ops/edges/plan.h"
+
+#include <numeric>
+
+#include "cuda/rows/alignment.h"
 
 namespace sidelong::edges {
 namespace {
@@ -7,12 +11,30 @@ namespace {
 // Enough to fill a GPU. The number is fixed so that the sum's order is.
 constexpr int kWeightParts = 1024;
 
+// The same numbers, with each `count` heads as one. Each head must follow the last as its channels follow each other.
+Field join_heads(Field x, int count) {
+  if (x.shape[2] == 1) x.stride[2] = x.stride[1];
+  x.shape[1] /= count;
+  x.stride[1] *= count;
+  x.shape[2] *= count;
+  return x;
+}
+
+// The part of x from `first` on along an axis, with `count` elements there.
+Field narrow(Field x, int axis, std::int64_t first, std::int64_t count) {
+  if (x) x.data = static_cast<std::byte*>(x.data) + first * x.stride[axis] * size_of(x.type);
+  x.shape[axis] = count;
+  return x;
+}
+
 // Lists the steps of one pass, and reserves the workspace that they share.
 class Planner {
  public:
   Planner(const Problem& p, const Hardware& hardware) : p_(p), x_(p.inputs), g_(p.gradients), plan_{hardware.family} {
     if (is_gpu(hardware.family)) return;
-    plan_.cpu_scratch = plan_.workspace.reserve<float>(hardware.threads * cpu_scratch(heads(), dim()));
+    const std::int64_t for_joined_heads = p.operation == EdgeOperation::kGatV2 ? cpu_scratch(1, kMaxDim) : 0;
+    plan_.cpu_scratch =
+        plan_.workspace.reserve<float>(hardware.threads * std::max(cpu_scratch(heads(), dim()), for_joined_heads));
   }
 
   Plan forward() && {
@@ -23,13 +45,17 @@ class Planner {
 
   Plan backward() && {
     if (heads() == 0) {
-      zero(g_.weight);
+      fill(g_.weight, 0);
     } else if (p_.operation == EdgeOperation::kDot) {
       dot_backward();
     } else if (p_.operation == EdgeOperation::kSoftmax) {
       softmax_backward();
     } else if (p_.operation == EdgeOperation::kSum) {
       sum_backward();
+    } else if (p_.operation == EdgeOperation::kGat) {
+      gat_backward();
+    } else if (p_.operation == EdgeOperation::kGatV2) {
+      gatv2_backward();
     } else {
       attention_backward();
     }
@@ -42,9 +68,10 @@ class Planner {
 
   void step(const Step& step) { plan_.steps.push_back({step, form_of(step)}); }
 
-  void zero(const Field& x) {
-    if (x)
-      step(Zero{{x.data, x.type, {x.shape[0], x.shape[1], x.shape[2], 1, 1}, {x.stride[0], x.stride[1], x.stride[2]}}});
+  void fill(const Field& x, float value) {
+    if (!x) return;
+    step(Fill{{x.data, x.type, {x.shape[0], x.shape[1], x.shape[2], 1, 1}, {x.stride[0], x.stride[1], x.stride[2]}},
+              value});
   }
 
   Field new_floats(std::int64_t rows, std::int64_t channels) {
@@ -71,35 +98,47 @@ class Planner {
   Result by_point(const Field& out, const Walk& walk) {
     if (!out) return {};
     const int counted = walk.side.points;
-    Field rest = out;
-    rest.data = static_cast<std::byte*>(out.data) + out.offset(counted) * size_of(out.type);
-    rest.shape[0] -= counted;
-    if (rest.shape[0] > 0) zero(rest);
+    if (out.shape[0] > counted) fill(narrow(out, 0, counted, out.shape[0] - counted), 0);
     return {out, new_floats(walk.side.piece_count, out.shape[2])};
   }
 
-  void merge(const Side& side, const Result& out, const Normalizers& normalizers = {}) {
-    if (side.hub_count > 0) step(Merge{{side, heads(), dim()}, out, normalizers});
+  void merge(const Walk& walk, const Result& out, const Normalizers& normalizers = {}) {
+    if (walk.side.hub_count > 0 && (out || normalizers.points != nullptr)) step(Merge{walk, out, normalizers});
   }
 
   // Skips those with no output.
-  void sum(std::initializer_list<Sum> sums) {
-    Sums all{p_.by_target};
+  void sum(std::initializer_list<Sum> sums) { sum(p_.by_target, sums); }
+
+  void sum(const Walk& walk, std::initializer_list<Sum> sums) {
+    Sums all{walk};
     for (const Sum& each : sums) {
       if (each.out) all.sums[all.count++] = each;
     }
     if (all.count > 0) step(all);
-    for (int i = 0; i < all.count; ++i) merge(all.sums[i].side, all.sums[i].out);
+    for (int i = 0; i < all.count; ++i) merge({all.sums[i].side, walk.heads, walk.dim}, all.sums[i].out);
   }
 
   void attend(const Attend& attend) {
     step(attend);
-    merge(attend.walk.side, attend.out, attend.normalizers);
+    merge(attend.walk, attend.out, attend.normalizers);
   }
 
   Attend attention(const Result& out, const Normalizers& normalizers) const {
-    return {p_.by_target, x_.q, {x_.k, x_.edge_key}, {x_.v, x_.edge_value}, x_.scores, p_.keep,
-            p_.scale,     out,  normalizers};
+    const Logit logit = p_.operation == EdgeOperation::kGat     ? Logit::kGat
+                        : p_.operation == EdgeOperation::kGatV2 ? Logit::kGatV2
+                                                                : Logit::kDot;
+    return {.walk = p_.by_target,
+            .q = x_.q,
+            .key = {x_.k, x_.edge_key},
+            .value = {x_.v, x_.edge_value},
+            .bias = x_.scores,
+            .keep = p_.keep,
+            .scale = p_.scale,
+            .out = out,
+            .normalizers = normalizers,
+            .logit = logit,
+            .negative_slope = p_.negative_slope,
+            .weight = x_.weight};
   }
 
   void write_out() {
@@ -157,19 +196,76 @@ class Planner {
     sum({{p_.by_source.side, x_.scores, {p_.grad_out}, by_point(g_.v, p_.by_source)}});
   }
 
+  // The walk by target that begins the backward pass of each fused operation.
+  AttendBackward attend_backward(const Field& grad_q, bool needs_key_weights, const Field& weight_shares = {}) {
+    const AttendBackward walk{.forward = attention({p_.out}, {p_.statistics}),
+                              .grad_out = p_.grad_out,
+                              .grad_q = by_point(grad_q, p_.by_target),
+                              .grad_bias = by_edge(g_.scores),
+                              .grad_edge_key = by_edge(g_.edge_key),
+                              .grad_edge_value = by_edge(g_.edge_value),
+                              .key_weights = new_floats(needs_key_weights ? p_.summary.edges : 0, 1),
+                              .value_weights = new_floats(g_.v ? p_.summary.edges : 0, 1),
+                              .grad_weight = by_point(weight_shares, p_.by_target)};
+    step(walk);
+    merge(p_.by_target, walk.grad_q);
+    merge(p_.by_target, walk.grad_weight);
+    return walk;
+  }
+
+  Sum gradient_of_v(const AttendBackward& by_target) {
+    return {p_.by_source.side, by_target.value_weights, {p_.grad_out}, by_point(g_.v, p_.by_source)};
+  }
+
   void attention_backward() {
-    const AttendBackward by_target{attention({p_.out}, {p_.statistics}),
-                                   p_.grad_out,
-                                   by_point(g_.q, p_.by_target),
-                                   by_edge(g_.scores),
-                                   by_edge(g_.edge_key),
-                                   by_edge(g_.edge_value),
-                                   new_floats(g_.k ? p_.summary.edges : 0, 1),
-                                   new_floats(g_.v ? p_.summary.edges : 0, 1)};
-    step(by_target);
-    if (by_target.grad_q) merge(p_.by_target.side, by_target.grad_q);
-    sum({{p_.by_source.side, by_target.key_weights, {x_.q}, by_point(g_.k, p_.by_source)},
-         {p_.by_source.side, by_target.value_weights, {p_.grad_out}, by_point(g_.v, p_.by_source)}});
+    const AttendBackward by_target = attend_backward(g_.q, static_cast<bool>(g_.k));
+    sum({{p_.by_source.side, by_target.key_weights, {x_.q}, by_point(g_.k, p_.by_source)}, gradient_of_v(by_target)});
+  }
+
+  // A point's term gets the plain sum of its edges' key weights. Up to eight heads go through that sum as the channels
+  // of one, since a lane moves that many at once.
+  void gat_backward() {
+    const AttendBackward by_target = attend_backward({}, g_.q || g_.k);
+    sum({gradient_of_v(by_target)});
+    if (!g_.q && !g_.k) return;
+
+    const Field one{plan_.workspace.reserve<float>(1), DataType::kFloat32, {1, 1, 1}};
+    fill(one, 1);
+    const int joined = std::gcd(heads(), cuda::kOctet);
+    const auto sum_into = [&](const Field& gradient, const Walk& walk) {
+      const Result out = by_point(gradient, walk);
+      return Sum{walk.side,
+                 one,
+                 {.edges = join_heads(by_target.key_weights, joined)},
+                 {join_heads(out.points, joined), join_heads(out.pieces, joined)}};
+    };
+    sum({{}, heads() / joined, joined}, {sum_into(g_.q, p_.by_target), sum_into(g_.k, p_.by_source)});
+  }
+
+  void gatv2_backward() {
+    const Field weight_shares = new_floats(g_.weight ? p_.by_target.side.points : 0, dim());
+    const AttendBackward by_target = attend_backward(g_.q, static_cast<bool>(g_.k), weight_shares);
+    sum({gradient_of_v(by_target)});
+    if (const Result grad_k = by_point(g_.k, p_.by_source)) {
+      step(
+          SlopeSum{p_.by_source, x_.q, x_.k, x_.edge_key, x_.weight, by_target.key_weights, p_.negative_slope, grad_k});
+      merge(p_.by_source, grad_k);
+    }
+    if (g_.weight) sum_rows(weight_shares, g_.weight);
+  }
+
+  // Weigh sums over the heads as well as the rows, so it is given several heads at a time as one.
+  void sum_rows(const Field& x, const Field& out) {
+    const int at_once = out.stride[1] == dim() * out.stride[2] ? std::min(kMaxDim / dim(), heads()) : 1;
+    float* parts = plan_.workspace.reserve<float>(kWeightParts * at_once * dim());
+    for (int first = 0; first < heads(); first += at_once) {
+      const int count = std::min(at_once, heads() - first);
+      const auto joined = [&](const Field& whole) { return join_heads(narrow(whole, 1, first, count), count); };
+      const Walk walk{{}, 1, count * dim()};
+      const Field totals{parts, DataType::kFloat32, {kWeightParts, 1, walk.dim}, {walk.dim, 0, 1}};
+      step(Weigh{.walk = walk, .rows = x.shape[0], .parts = kWeightParts, .x = joined(x), .totals = totals});
+      step(Weigh{.walk = walk, .rows = kWeightParts, .x = totals, .totals = joined(out)});
+    }
   }
 
   const Problem& p_;

@@ -1,4 +1,4 @@
-// A checked call of any of the five operations.
+// A checked call of any operation over edges.
 #pragma once
 
 #include <string_view>
@@ -21,6 +21,7 @@ struct Problem {
   Tensors inputs;
   Field keep;
   float scale = 1;
+  float negative_slope = 0;
   Field out;
   Statistics* statistics = nullptr;
   Field grad_out;

@@ -14,31 +14,51 @@ struct Locator {
   void operator()(Normalizers& normalizers) const { scratch.locate(normalizers.points, normalizers.pieces); }
 
   void operator()(Sums& all) const {
-    for (Sum& sum : all.sums) scratch.locate(sum.scores), (*this)(sum.out);
+    for (Sum& sum : all.sums) scratch.locate(sum.scores, sum.other.edges), (*this)(sum.out);
   }
   void operator()(Attend& p) const { (*this)(p.out), (*this)(p.normalizers); }
-  void operator()(AttendBackward& g) const { (*this)(g.grad_q), scratch.locate(g.key_weights, g.value_weights); }
+  void operator()(AttendBackward& g) const {
+    (*this)(g.grad_q), (*this)(g.grad_weight), scratch.locate(g.key_weights, g.value_weights);
+  }
+  void operator()(SlopeSum& p) const { scratch.locate(p.scores), (*this)(p.out); }
   void operator()(Merge& p) const { (*this)(p.out), (*this)(p.normalizers); }
   void operator()(Normalize& p) const { scratch.locate(p.statistics, p.delta); }
   void operator()(Weigh& p) const { scratch.locate(p.x, p.totals); }
-  void operator()(Zero& p) const { scratch.locate(p.out); }
+  void operator()(Fill& p) const { scratch.locate(p.out); }
   void operator()(Dot& /*p*/) const {}
   void operator()(ZeroPads& /*p*/) const {}
   void operator()(SpoilIfBad& /*p*/) const {}
 };
 
+// Empty for the dot product, and for a step with no logits.
+std::string_view name_of_logit(const Step& step) {
+  constexpr std::array kLogits = {"", "gat", "gatv2"};
+  const auto* backward = std::get_if<AttendBackward>(&step);
+  const Attend* attend = backward != nullptr ? &backward->forward : std::get_if<Attend>(&step);
+  return attend == nullptr ? "" : kLogits.at(static_cast<std::size_t>(attend->logit));
+}
+
 }  // namespace
 
 KernelNames kernels_of(const Plan& plan) {
-  constexpr std::array kSteps = {
-      "edge_dot",       "edge_sums",      "edge_attend",       "edge_attend_backward", "edge_merge_hubs",
-      "edge_normalize", "edge_zero_pads", "edge_spoil_if_bad", "edge_weigh",           "fill"};
+  constexpr std::array kSteps = {"edge_dot",
+                                 "edge_sums",
+                                 "edge_attend",
+                                 "edge_attend_backward",
+                                 "edge_slope_sum",
+                                 "edge_merge_hubs",
+                                 "edge_normalize",
+                                 "edge_zero_pads",
+                                 "edge_spoil_if_bad",
+                                 "edge_weigh",
+                                 "fill"};
   static_assert(kSteps.size() == std::variant_size_v<Step>);
   constexpr std::array kForms = {"plain", "aligned", "general", "wide"};
   KernelNames names;
   for (const auto& [step, form] : plan.steps) {
     const std::string_view on_gpu = form ? kForms.at(static_cast<std::size_t>(*form)) : "";
-    names.push_back(kernel_name(kSteps.at(step.index()), {is_gpu(plan.family) ? on_gpu : name_of(plan.family)}));
+    names.push_back(kernel_name(kSteps.at(step.index()),
+                                {is_gpu(plan.family) ? on_gpu : name_of(plan.family), name_of_logit(step)}));
   }
   return names;
 }

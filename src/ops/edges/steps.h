@@ -77,8 +77,28 @@ struct Sums {
   Sum sums[2] = {};
 };
 
-// out[point] = the sum of softmax(scale * q[point] . key + bias[edge]) * keep[edge] * value. With no q the logit is
-// the bias alone, and with no `out` only the normalizers are written.
+// How Attend finds a link's logit. Each is a policy of its kernels, in cpu/logits.h and cuda/logits.cuh.
+enum class Logit : std::uint8_t {
+  kDot,    // scale * q[point] . key + bias[edge], or with no q the bias alone
+  kGat,    // leaky(q[point] + key + bias[edge]), where q and the key have one float32 number for each head
+  kGatV2,  // weight . leaky(q[point] + key)
+};
+
+// Calls call.operator()<logit>().
+template <class Call>
+void with_logit(Logit logit, const Call& call) {
+  if (logit == Logit::kGat) return call.template operator()<Logit::kGat>();
+  if (logit == Logit::kGatV2) return call.template operator()<Logit::kGatV2>();
+  call.template operator()<Logit::kDot>();
+}
+
+// The slope of a leaky ReLU at x, so that leaky(x) = x * slope_at(x). X is a float or a vector of them.
+template <class X>
+SIDELONG_HOST_DEVICE X slope_at(X x, float negative_slope) {
+  return x > 0 ? X{} + 1 : X{} + negative_slope;
+}
+
+// out[point] = the sum of softmax(logit) * keep[edge] * value. With no `out` only the normalizers are written.
 struct Attend {
   Walk walk;
   Field q{};
@@ -87,6 +107,9 @@ struct Attend {
   float scale = 1;
   Result out{};
   Normalizers normalizers{};
+  Logit logit = Logit::kDot;
+  float negative_slope = 0;
+  Field weight{};
 };
 
 // The gradients that belong to a target or an edge, and the weights of the sums that give a source's.
@@ -96,6 +119,16 @@ struct AttendBackward {
   Result grad_q{};
   Field grad_bias{}, grad_edge_key{}, grad_edge_value{};
   Field key_weights{}, value_weights{};  // float32
+  Result grad_weight{};                  // float32: each target's share of it
+};
+
+// The gradient of Logit::kGatV2's keys, by source:
+// out[point] = weight * the sum of scores[edge] * slope_at(q[other] + (k[point] + edge_key[edge])).
+struct SlopeSum {
+  Walk walk;
+  Field q{}, k{}, edge_key{}, weight{}, scores{};
+  float negative_slope = 0;
+  Result out{};
 };
 
 // For each hub, out[point] = the sum of its pieces' results; with normalizers, their mean by softmax weight.
@@ -135,16 +168,18 @@ struct Weigh {
   Field x{}, weight{}, out{}, factor{}, totals{};
 };
 
-// out = 0.
-struct Zero {
+// out = value.
+struct Fill {
   Strided<5> out;
+  float value = 0;
 };
 
-using Step = std::variant<Dot, Sums, Attend, AttendBackward, Merge, Normalize, ZeroPads, SpoilIfBad, Weigh, Zero>;
+using Step =
+    std::variant<Dot, Sums, Attend, AttendBackward, SlopeSum, Merge, Normalize, ZeroPads, SpoilIfBad, Weigh, Fill>;
 
 // Floats of scratch memory that a CPU worker needs: a few rows with each head padded, and two numbers a link.
 inline constexpr int kCpuHeadStep = 8;
-inline constexpr int kCpuRows = 8;
+inline constexpr int kCpuRows = 10;
 inline std::int64_t cpu_scratch(int heads, int dim) {
   return round_up(heads, 16) * (kCpuRows * std::int64_t{round_up(dim, kCpuHeadStep)} + 2 * (kPiece + 4));
 }

@@ -54,6 +54,12 @@ class Worker {
     return convert_and_add(from.edges, link.edge, read(from.points, link.other, buffer), buffer);
   }
 
+  // to = x + from[row]
+  [[gnu::noinline]] const float* convert_and_add(const Field& from, std::int64_t row, const float* x, float* to) const {
+    for_each_element(from, row, [x, to](auto element, int i) { to[i] = x[i] + cpu::widen(element); });
+    return to;
+  }
+
   [[gnu::noinline]] void write(const Field& to, std::int64_t row, const float* values) const {
     for_each_element(to, row, [values](auto& element, int i) { cpu::narrow(values[i], element); });
   }
@@ -84,15 +90,25 @@ class Worker {
     });
   }
 
-  [[gnu::noinline]] void dot(const float* a, const float* b, float* scalars) const {
+  // For each head, the sum of the vectors term(the vector's index).
+  template <class Term>
+  [[gnu::noinline]] void sum_over_heads(float* scalars, Term term) const {
+    static constexpr int kRun = 64;  // channels. One chain of additions over a long head would round too often
     with_pitch([=, count = heads](auto size) {
       for (int head = 0; head < count; ++head) {
         ShortVector total{};
-        for (int i = 0; i < size; i += kShortLanes)
-          total += vector_at(a + head * size + i) * vector_at(b + head * size + i);
+        for (int first = 0; first < size; first += kRun) {
+          ShortVector run{};
+          for (int i = first; i < std::min<int>(size, first + kRun); i += kShortLanes) run += term(head * size + i);
+          total += run;
+        }
         scalars[head] = sum_of(total);
       }
     });
+  }
+
+  void dot(const float* a, const float* b, float* scalars) const {
+    sum_over_heads(scalars, [=](int i) { return vector_at(a + i) * vector_at(b + i); });
   }
 
   // to += scalars * x
@@ -106,17 +122,29 @@ class Worker {
     return to;
   }
 
+  // to *= x
+  float* multiply(float* to, const float* x) const {
+    for (int i = 0; i < width; i += kShortLanes) vector_at(to + i) *= vector_at(x + i);
+    return to;
+  }
+
+  // Calls visit(the head's scalar, the vector's index).
+  template <class Visit>
+  [[gnu::noinline]] void for_each_vector(const float* scalars, Visit visit) const {
+    with_pitch([=, count = heads](auto size) {
+      for (int head = 0; head < count; ++head) {
+        const float scalar = scalars[head];
+        for (int i = 0; i < size; i += kShortLanes) visit(scalar, head * size + i);
+      }
+    });
+  }
+
  private:
   float* take(int count) { return (free_ += count) - count; }
 
   // What switches on the type is not inlined: that would triple the time to compile.
   [[gnu::noinline]] const float* convert(const Field& from, std::int64_t row, float* to) const {
     for_each_element(from, row, [to](auto element, int i) { to[i] = cpu::widen(element); });
-    return to;
-  }
-
-  [[gnu::noinline]] const float* convert_and_add(const Field& from, std::int64_t row, const float* x, float* to) const {
-    for_each_element(from, row, [x, to](auto element, int i) { to[i] = x[i] + cpu::widen(element); });
     return to;
   }
 
@@ -130,17 +158,6 @@ class Worker {
     if (pitch == kCpuHeadStep) return call(std::integral_constant<int, kCpuHeadStep>{});
     if (pitch == 2 * kCpuHeadStep) return call(std::integral_constant<int, 2 * kCpuHeadStep>{});
     call(pitch);
-  }
-
-  // Calls visit(the head's scalar, the vector's index).
-  template <class Visit>
-  [[gnu::noinline]] void for_each_vector(const float* scalars, Visit visit) const {
-    with_pitch([=, count = heads](auto size) {
-      for (int head = 0; head < count; ++head) {
-        const float scalar = scalars[head];
-        for (int i = 0; i < size; i += kShortLanes) visit(scalar, head * size + i);
-      }
-    });
   }
 
   // Calls move(element, its index in a row).
@@ -170,5 +187,26 @@ class Worker {
 
   float* free_;
 };
+
+// A task, with where its result goes.
+struct Assignment : Task {
+  const Link* links;
+  bool is_piece;
+  std::int64_t row;
+
+  int count() const { return end - first; }
+  const Field& field_of(const Result& result) const { return is_piece ? result.pieces : result.points; }
+};
+
+// Calls use(i, link i, its gathered row).
+template <class Use>
+void for_each_link(const Worker& w, const Assignment& task, const Gather& from, float* buffer, const Use& use) {
+  constexpr int kAhead = 4;  // links, for prefetches
+  for (int i = 0; i < std::min(kAhead, task.count()); ++i) w.prefetch(from, task.links[i]);
+  for (int i = 0; i < task.count(); ++i) {
+    if (i + kAhead < task.count()) w.prefetch(from, task.links[i + kAhead]);
+    use(i, task.links[i], w.gather(from, task.links[i], buffer));
+  }
+}
 
 }  // namespace sidelong::edges::SIDELONG_LEVEL

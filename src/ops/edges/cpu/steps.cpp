@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "cpu/parallel.h"
-#include "ops/edges/cpu/rows.h"
+#include "ops/edges/cpu/logits.h"
 #include "ops/edges/plan.h"
 
 namespace sidelong::edges {
@@ -13,45 +13,11 @@ namespace {
 namespace simd = cpu::SIDELONG_LEVEL;
 
 constexpr int kBatch = 64;  // tasks
-constexpr int kAhead = 4;   // links, for prefetches
-
-// A task, with where its result goes.
-struct Assignment : Task {
-  const Link* links;
-  bool is_piece;
-  std::int64_t row;
-
-  int count() const { return end - first; }
-  const Field& field_of(const Result& result) const { return is_piece ? result.pieces : result.points; }
-};
 
 void exponentiate(float* values, int count) {
   const int padded = round_up(count, simd::kLanes);
   std::fill(values + count, values + padded, 0.0F);
   for (int i = 0; i < padded; i += simd::kLanes) simd::store(values + i, simd::exp(simd::load(values + i)));
-}
-
-// Calls use(i, link i, its gathered row).
-template <class Use>
-void for_each_link(const Worker& w, const Assignment& task, const Gather& from, float* buffer, const Use& use) {
-  for (int i = 0; i < std::min(kAhead, task.count()); ++i) w.prefetch(from, task.links[i]);
-  for (int i = 0; i < task.count(); ++i) {
-    if (i + kAhead < task.count()) w.prefetch(from, task.links[i + kAhead]);
-    use(i, task.links[i], w.gather(from, task.links[i], buffer));
-  }
-}
-
-// Fills a scalar row for each link. `q` is null if there is none.
-void find_logits(const Worker& w, const Attend& p, const Assignment& task, const float* q, float* buffer,
-                 float* scalars, float* logits) {
-  for_each_link(w, task, p.key, buffer, [&](int i, const Link& link, const float* key) {
-    w.prefetch(p.value, link);
-    float* row = logits + i * w.heads;
-    if (q == nullptr) return w.read_scalars(p.bias, link.edge, row);
-    w.dot(q, key, row);
-    if (p.bias) w.read_scalars(p.bias, link.edge, scalars);
-    for (int head = 0; head < w.heads; ++head) row[head] = row[head] * p.scale + (p.bias ? scalars[head] : 0);
-  });
 }
 
 // Turns `count` scalar rows of logits into softmax weights.
@@ -110,68 +76,28 @@ class Runner {
   }
 
   void operator()(const Attend& p) const {
-    walk(p.walk, [&](Worker& w) {
-      return [&, q_row = w.new_row(), buffer = w.new_row(), total = w.new_row(), scalars = w.new_scalars(),
-              sums = w.new_scalars(), weights = w.new_scalars(kPiece)](const Assignment& task) {
-        const int size = task.count() * w.heads;
-        find_logits(w, p, task, p.q ? w.read(p.q, task.point, q_row) : nullptr, buffer, scalars, weights);
-        Statistics* statistics = (task.is_piece ? p.normalizers.pieces : p.normalizers.points) + task.row * w.heads;
-        std::fill_n(scalars, w.heads, -kInfinity);
-        for (int i = 0; i < size; i += w.heads) {
-          for (int head = 0; head < w.heads; ++head) scalars[head] = std::max(scalars[head], weights[i + head]);
-        }
-        for (int head = 0; head < w.heads; ++head) statistics[head] = {scalars[head], 1};
-        normalize(w, statistics, scalars, weights, task.count());
-        Worker::clear(sums, w.heads);
-        for (int i = 0; i < size; i += w.heads) {
-          for (int head = 0; head < w.heads; ++head) sums[head] += weights[i + head];
-        }
-        for (int head = 0; head < w.heads; ++head) statistics[head].sum = sums[head];
-        if (!p.out) return;
-
-        Worker::clear(total, w.width);
-        for_each_link(w, task, p.value, buffer, [&](int i, const Link& link, const float* value) {
-          w.add(total, kept(w, p, link, weights + i * w.heads, scalars), value);
-        });
-        for (int head = 0; head < w.heads; ++head) scalars[head] = statistics[head].inverse();
-        w.write(task.field_of(p.out), task.row, w.scale(total, scalars, total));
-      };
-    });
+    with_logit(p.logit, [&]<Logit L>() { attend<L>(p); });
   }
 
   void operator()(const AttendBackward& g) const {
-    const Attend& p = g.forward;
-    walk(p.walk, [&](Worker& w) {
-      return [&, q_row = w.new_row(), grad_row = w.new_row(), buffer = w.new_row(), total = w.new_row(),
-              scalars = w.new_scalars(), delta = w.new_scalars(), dots = w.new_scalars(),
-              weights = w.new_scalars(kPiece)](const Assignment& task) {
-        const float* q = p.q ? w.read(p.q, task.point, q_row) : nullptr;
-        const float* grad_out = w.read(g.grad_out, task.point, grad_row);
-        w.dot(grad_out, w.read(p.out.points, task.point, buffer), delta);
-        find_logits(w, p, task, q, buffer, scalars, weights);
-        normalize(w, p.normalizers.points + std::int64_t{task.point} * w.heads, scalars, weights, task.count());
+    with_logit(g.forward.logit, [&]<Logit L>() { attend_backward<L>(g); });
+  }
 
-        // Each row of weights becomes the gradient of the dot products.
-        for_each_link(w, task, p.value, buffer, [&](int i, const Link& link, const float* value) {
-          float* row = weights + i * w.heads;
-          const float* used = kept(w, p, link, row, scalars);
-          w.write_scalars(g.value_weights, link.edge, used);
-          if (g.grad_edge_value) w.write(g.grad_edge_value, link.edge, w.scale(total, used, grad_out));
-          w.dot(grad_out, value, dots);
-          for (int head = 0; head < w.heads; ++head) {
-            row[head] =
-                p.keep ? used[head] * dots[head] - row[head] * delta[head] : row[head] * (dots[head] - delta[head]);
-          }
-          w.write_scalars(g.grad_bias, link.edge, row);
-          for (int head = 0; head < w.heads; ++head) row[head] *= p.scale;
-          w.write_scalars(g.key_weights, link.edge, row);
-          if (g.grad_edge_key) w.write(g.grad_edge_key, link.edge, w.scale(total, row, q));
-        });
-        if (!g.grad_q) return;
+  void operator()(const SlopeSum& p) const {
+    walk(p.walk, [&](Worker& w) {
+      return [&, weight = w.read(p.weight, 0, w.new_row()), k_row = w.new_row(), q_row = w.new_row(),
+              key_row = w.new_row(), total = w.new_row(), scores = w.new_scalars()](const Assignment& task) {
+        const float* k = w.read(p.k, task.point, k_row);
         Worker::clear(total, w.width);
-        for_each_link(w, task, p.key, buffer,
-                      [&](int i, const Link& /*link*/, const float* key) { w.add(total, weights + i * w.heads, key); });
-        w.write(task.field_of(g.grad_q), task.row, total);
+        for (int i = 0; i < task.count(); ++i) w.prefetch_scalars(p.scores, task.links[i]);
+        for_each_link(w, task, {p.q}, q_row, [&](int /*i*/, const Link& link, const float* q) {
+          const float* key = p.edge_key ? w.convert_and_add(p.edge_key, link.edge, k, key_row) : k;
+          w.read_scalars(p.scores, link.edge, scores);
+          w.for_each_vector(scores, [=, slope = p.negative_slope](float score, int i) {
+            vector_at(total + i) += score * slope_at(vector_at(q + i) + vector_at(key + i), slope);
+          });
+        });
+        w.write(task.field_of(p.out), task.row, w.multiply(total, weight));
       };
     });
   }
@@ -245,7 +171,7 @@ class Runner {
     }
   }
 
-  void operator()(const Zero& p) const { cpu::fill(p.out, 0); }
+  void operator()(const Fill& p) const { cpu::fill(p.out, p.value); }
 
   void operator()(const Weigh& p) const {
     in_batches(p.walk, p.parts, [&](Worker& w) {
@@ -269,6 +195,66 @@ class Runner {
   }
 
  private:
+  template <Logit L>
+  void attend(const Attend& p) const {
+    walk(p.walk, [&](Worker& w) {
+      return [&, logits = Logits<L>(w, p), buffer = w.new_row(), total = w.new_row(), scalars = w.new_scalars(),
+              sums = w.new_scalars(), weights = w.new_scalars(kPiece)](const Assignment& task) {
+        const int size = task.count() * w.heads;
+        logits.find(task, weights);
+        Statistics* statistics = (task.is_piece ? p.normalizers.pieces : p.normalizers.points) + task.row * w.heads;
+        std::fill_n(scalars, w.heads, -kInfinity);
+        for (int i = 0; i < size; i += w.heads) {
+          for (int head = 0; head < w.heads; ++head) scalars[head] = std::max(scalars[head], weights[i + head]);
+        }
+        for (int head = 0; head < w.heads; ++head) statistics[head] = {scalars[head], 1};
+        normalize(w, statistics, scalars, weights, task.count());
+        Worker::clear(sums, w.heads);
+        for (int i = 0; i < size; i += w.heads) {
+          for (int head = 0; head < w.heads; ++head) sums[head] += weights[i + head];
+        }
+        for (int head = 0; head < w.heads; ++head) statistics[head].sum = sums[head];
+        if (!p.out) return;
+
+        Worker::clear(total, w.width);
+        for_each_link(w, task, p.value, buffer, [&](int i, const Link& link, const float* value) {
+          w.add(total, kept(w, p, link, weights + i * w.heads, scalars), value);
+        });
+        for (int head = 0; head < w.heads; ++head) scalars[head] = statistics[head].inverse();
+        w.write(task.field_of(p.out), task.row, w.scale(total, scalars, total));
+      };
+    });
+  }
+
+  template <Logit L>
+  void attend_backward(const AttendBackward& g) const {
+    const Attend& p = g.forward;
+    walk(p.walk, [&](Worker& w) {
+      return [&, logits = Logits<L>(w, p), grad_row = w.new_row(), buffer = w.new_row(), total = w.new_row(),
+              scalars = w.new_scalars(), delta = w.new_scalars(), dots = w.new_scalars(),
+              weights = w.new_scalars(kPiece)](const Assignment& task) {
+        const float* grad_out = w.read(g.grad_out, task.point, grad_row);
+        w.dot(grad_out, w.read(p.out.points, task.point, buffer), delta);
+        logits.find(task, weights);
+        normalize(w, p.normalizers.points + std::int64_t{task.point} * w.heads, scalars, weights, task.count());
+
+        // Each row of weights becomes the gradient of the logits.
+        for_each_link(w, task, p.value, buffer, [&](int i, const Link& link, const float* value) {
+          float* row = weights + i * w.heads;
+          const float* used = kept(w, p, link, row, scalars);
+          w.write_scalars(g.value_weights, link.edge, used);
+          if (g.grad_edge_value) w.write(g.grad_edge_value, link.edge, w.scale(total, used, grad_out));
+          w.dot(grad_out, value, dots);
+          for (int head = 0; head < w.heads; ++head) {
+            row[head] =
+                p.keep ? used[head] * dots[head] - row[head] * delta[head] : row[head] * (dots[head] - delta[head]);
+          }
+        });
+        logits.differentiate(g, task, weights);
+      };
+    });
+  }
+
   // A link's weights after `keep`.
   static const float* kept(const Worker& w, const Attend& p, const Link& link, const float* weights, float* buffer) {
     if (!p.keep) return weights;

@@ -150,7 +150,21 @@ class Lane {
     }
   }
 
-  // This lane's part of it.
+  // Of a tensor of [heads, dim] in any float type, with zeros past the head's end.
+  SIDELONG_DEVICE void load_weight(const Field& weight, Values& values) const {
+#pragma unroll
+    for (int i = 0; i < V::kValues; ++i) {
+      const int at = channel(i / kOctet) + i % kOctet;
+      values[i] = at < dim_ ? cuda::load(weight, weight.offset(0, head, at)) : 0;
+    }
+  }
+
+  // Of a float32 tensor of [points, heads]. Zero for the row kNone.
+  SIDELONG_DEVICE float load_term(const Field& terms, int row) const {
+    return row == kNone ? 0 : *terms.at<const float>(row, head);
+  }
+
+  // This lane's part of the dot product.
   template <class Other>
   SIDELONG_DEVICE float dot(const Values& own, const Other& other) const {
     float total = 0;
@@ -246,7 +260,10 @@ void launch_walk(const Step& step, const Walk& walk, Form form, std::int64_t tas
 
 void launch(const Dot& p, Form form, const cuda::Queue& queue);
 void launch(const Sums& all, Form form, const cuda::Queue& queue);
-void launch(const Attend& p, Form form, const cuda::Queue& queue);
-void launch(const AttendBackward& g, Form form, const cuda::Queue& queue);
+void launch(const SlopeSum& p, Form form, const cuda::Queue& queue);
+template <Logit L>
+void launch_attend(const Attend& p, Form form, const cuda::Queue& queue);
+template <Logit L>
+void launch_attend(const AttendBackward& g, Form form, const cuda::Queue& queue);
 
 }  // namespace sidelong::edges

@@ -138,6 +138,14 @@ __global__ void __launch_bounds__(kColumns* kSharers) weigh_kernel(const Weigh p
 
 }  // namespace
 
+static void launch(const Attend& p, Form form, const cuda::Queue& queue) {
+  with_logit(p.logit, [&]<Logit L>() { launch_attend<L>(p, form, queue); });
+}
+
+static void launch(const AttendBackward& g, Form form, const cuda::Queue& queue) {
+  with_logit(g.forward.logit, [&]<Logit L>() { launch_attend<L>(g, form, queue); });
+}
+
 static void launch(const Merge& p, const cuda::Queue& queue) {
   constexpr std::int64_t kBlocksPerMultiprocessor = 16;
   const int hub_parts = ceil_div(p.walk.heads * p.walk.dim, kColumns);
@@ -166,7 +174,7 @@ static void launch(const Weigh& p, const cuda::Queue& queue) {
                Divisor(p.walk.heads));
 }
 
-static void launch(const Zero& p, const cuda::Queue& queue) { cuda::fill(p.out, 0, queue); }
+static void launch(const Fill& p, const cuda::Queue& queue) { cuda::fill(p.out, p.value, queue); }
 
 void gpu_run(const PlannedStep& planned, const cuda::Queue& queue) {
   std::visit(

@@ -1,22 +1,25 @@
-// The walks with a softmax, which is taken online. lane.cuh says who does what.
-#include "ops/edges/cuda/lane.cuh"
+// The walks with a softmax, which is taken online. lane.cuh says who does what, and logits.cuh has the policies.
+#pragma once
+
+#include "ops/edges/cuda/logits.cuh"
 
 namespace sidelong::edges {
-namespace {
 
 // All that some edges need, in flight together.
-template <class V>
+template <Logit L, class V>
 struct Batch {
-  static constexpr int kCount = V::in_flight(2);
+  using Policy = Logits<L, V>;
+  static constexpr int kCount = Policy::kInFlight;
   using Links = Link[kCount];
 
-  typename Lane<V>::Gathered keys[kCount], values[kCount];
+  typename Policy::Key keys[kCount];
+  typename Lane<V>::Gathered values[kCount];
   Scalar biases[kCount], keeps[kCount];
 
   SIDELONG_DEVICE Batch(const Attend& p, const Lane<V>& lane, const Links& links) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      keys[i] = lane.gather(p.key, links[i]);
+      keys[i] = Policy::gather(p, lane, links[i]);
       values[i] = lane.gather(p.value, links[i]);
       if (V::kPlain) continue;
       biases[i].load(p.bias, links[i], lane.head);
@@ -24,33 +27,32 @@ struct Batch {
     }
   }
 
-  // Both passes must round alike, so the operations are spelled out.
-  SIDELONG_DEVICE float logit(const Attend& p, const Links& links, int i, float dot) const {
+  SIDELONG_DEVICE float logit(const Policy& policy, const Links& links, int i, float sum) const {
     if (links[i].edge == kNone) return -kInfinity;
-    return V::kPlain ? __fmul_rn(dot, p.scale) : fmaf(dot, p.scale, biases[i].value(p.bias));
+    return policy.logit(keys[i], sum, biases[i]);
   }
 
   SIDELONG_DEVICE float keep(const Attend& p, int i) const { return !V::kPlain && p.keep ? keeps[i].value(p.keep) : 1; }
 };
 
-template <class V>
+template <Logit L, class V>
 __global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant__ Attend p, const Spread spread) {
-  constexpr int kCount = Batch<V>::kCount;
+  constexpr int kCount = Batch<L, V>::kCount;
   const Lane<V> lane(p.walk.side, p.walk.dim, spread);
-  typename Lane<V>::Values q, total = {};
-  lane.load_own(p.q, q);
+  typename Lane<V>::Values total = {};
+  const Logits<L, V> policy(p, lane);
   Statistics running{-kInfinity, 0};
 
   lane.template for_each_batch<kCount>([&](const Link(&links)[kCount]) {
-    const Batch<V> batch(p, lane, links);
+    const Batch<L, V> batch(p, lane, links);
     float logits[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) logits[i] = lane.dot(q, batch.keys[i]);
-    lane.sum_over_head(logits);
+    for (int i = 0; i < kCount; ++i) logits[i] = policy.part(lane, batch.keys[i]);
+    if (policy.kSumsChannels) lane.sum_over_head(logits);
     const float before = running.largest;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      logits[i] = batch.logit(p, links, i, logits[i]);
+      logits[i] = batch.logit(policy, links, i, logits[i]);
       running.largest = fmaxf(running.largest, logits[i]);
     }
     const float decay = cuda::fast_exp(before - running.finite_max());
@@ -68,14 +70,14 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant_
   lane.store(p.out, total, running.inverse());
 }
 
-template <class V>
+template <Logit L, class V>
 __global__ void __launch_bounds__(kThreads)
     attend_backward_kernel(const __grid_constant__ AttendBackward g, const Spread spread) {
-  constexpr int kCount = Batch<V>::kCount;
+  constexpr int kCount = Batch<L, V>::kCount;
   const Attend& p = g.forward;
   const Lane<V> lane(p.walk.side, p.walk.dim, spread);
-  typename Lane<V>::Values q, grad_out, grad_q = {};
-  lane.load_own(p.q, q);
+  typename Lane<V>::Values grad_out;
+  Logits<L, V> policy(p, lane);
   lane.load_own(g.grad_out, grad_out);
   Statistics statistics{0, 0};
   if (lane.task.point != kNone)
@@ -86,47 +88,47 @@ __global__ void __launch_bounds__(kThreads)
   const float inverse = statistics.inverse();
 
   lane.template for_each_batch<kCount>([&](const Link(&links)[kCount]) {
-    const Batch<V> batch(p, lane, links);
-    float dots[2 * kCount];
+    const Batch<L, V> batch(p, lane, links);
+    // The policy's sums, if it has any, and then the gradients of the kept weights.
+    constexpr int kSums = Logits<L, V>::kSumsChannels ? kCount : 0;
+    float dots[kSums + kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      dots[i] = lane.dot(q, batch.keys[i]);
-      dots[kCount + i] = lane.dot(grad_out, batch.values[i]);
+      if (kSums > 0) dots[i] = policy.part(lane, batch.keys[i]);
+      dots[kSums + i] = lane.dot(grad_out, batch.values[i]);
     }
     lane.sum_over_head(dots);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Link& link = links[i];
-      const float weight = cuda::fast_exp(batch.logit(p, links, i, dots[i]) - largest) * inverse;
+      const float weight = cuda::fast_exp(batch.logit(policy, links, i, dots[i]) - largest) * inverse;
       const float kept = weight * batch.keep(p, i);
-      const float grad_logit = link.edge == kNone ? 0 : weight * (batch.keep(p, i) * dots[kCount + i] - delta[0]);
-      const float grad_dot = grad_logit * p.scale;
-      lane.add(grad_q, grad_dot, batch.keys[i]);
+      const float grad_logit = link.edge == kNone ? 0 : weight * (batch.keep(p, i) * dots[kSums + i] - delta[0]);
+      const float key_weight = policy.differentiate(lane, link, batch.keys[i], batch.biases[i], grad_logit);
       if (link.edge != kNone && lane.leads()) {
         const std::int64_t at = std::int64_t{link.edge} * p.walk.heads + lane.head;
-        if (g.key_weights) static_cast<float*>(g.key_weights.data)[at] = grad_dot;
+        if (g.key_weights) static_cast<float*>(g.key_weights.data)[at] = key_weight;
         if (g.value_weights) static_cast<float*>(g.value_weights.data)[at] = kept;
       }
       if (V::kPlain) continue;
-      lane.store_scalar(g.grad_bias, link, grad_logit);
-      lane.store(g.grad_edge_key, link.edge, q, grad_dot);
+      policy.store_for_edge(lane, g, link, batch.keys[i], grad_logit, key_weight);
       lane.store(g.grad_edge_value, link.edge, grad_out, kept);
     }
   });
-  lane.store(g.grad_q, grad_q);
+  policy.store_for_target(lane, g);
 }
 
-}  // namespace
-
-void launch(const Attend& p, Form form, const cuda::Queue& queue) {
+template <Logit L>
+void launch_attend(const Attend& p, Form form, const cuda::Queue& queue) {
   launch_walk(p, p.walk, form, p.walk.side.task_count(), queue,
-              []<class V>(V /*variant*/) { return attend_kernel<V>; });
+              []<class V>(V /*variant*/) { return attend_kernel<L, V>; });
 }
 
-void launch(const AttendBackward& g, Form form, const cuda::Queue& queue) {
+template <Logit L>
+void launch_attend(const AttendBackward& g, Form form, const cuda::Queue& queue) {
   const Walk& walk = g.forward.walk;
   launch_walk(g, walk, form, walk.side.task_count(), queue,
-              []<class V>(V /*variant*/) { return attend_backward_kernel<V>; });
+              []<class V>(V /*variant*/) { return attend_backward_kernel<L, V>; });
 }
 
 }  // namespace sidelong::edges

@@ -1,0 +1,61 @@
+"""The sort behind `Edges`, and what Python knows of its result, which src/ops/edges/order.h lays out."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sidelong._arguments import check_same_device
+from sidelong._library import call, ops
+
+SUMMARY_SIZE = 16  # the elements at the start of the order; the edges' two ends come next
+_BAD_POSITION = 9
+_PIECE = 256
+
+Summary = tuple[int, ...]
+
+
+def cannot_wait(indices: Tensor) -> bool:
+    """Whether a graph is being recorded, in which the host cannot read what the device finds."""
+    return torch.compiler.is_compiling() or (indices.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def new_order(target: Tensor, source: Tensor, num_targets: int, num_sources: int) -> Tensor:
+    with torch.inference_mode(False):  # or edges that were first built for validation could not serve training
+        return call(ops._edges_sort.default, target, source, num_targets, num_sources)
+
+
+def read_summary(order: Tensor) -> Summary:
+    """Waits for the device, and raises if the sort met an index out of range."""
+    summary = tuple(order[:SUMMARY_SIZE].tolist())
+    call(ops._edges_check.default, summary)
+    return summary
+
+
+def met_bad_index(order: Tensor) -> Tensor:
+    return order[_BAD_POSITION] >= 0
+
+
+def unread_summary(shape: tuple[int, ...], num_targets: int, num_sources: int) -> Summary:
+    """What the library's `unread_edge_summary` gives, for sizes that may be symbolic."""
+    edges, columns = math.prod(shape), shape[1] if len(shape) == 2 else 0
+    pieces, hubs = edges // (_PIECE // 2), edges // _PIECE
+    return edges, num_targets, num_sources, columns, 0, pieces, pieces, hubs, hubs, -1, 0, 0, 0, 1, 0, 0
+
+
+@torch.library.custom_op("sidelong::_edge_order", mutates_args=())
+def traced_order(target: Tensor, source: Tensor, num_targets: int, num_sources: int) -> Tensor:
+    """`new_order` as a compiled or exported program calls it. A CPU need not wait to check the indices, so it does."""
+    order = new_order(target, source, num_targets, num_sources)
+    if order.is_cpu:
+        read_summary(order)
+    return order
+
+
+@traced_order.register_fake
+def _empty_order(target: Tensor, source: Tensor, num_targets: int, num_sources: int) -> Tensor:
+    check_same_device("Edges", {"target": target, "source": source})
+    edges = target.numel()
+    pairs = (edges + 1) // 2 * 4  # two numbers for each edge, in whole groups of four
+    tasks = 2 * (edges // (_PIECE // 2) + edges // _PIECE) + num_targets + num_sources
+    return target.new_empty(SUMMARY_SIZE + 3 * pairs + 4 * tasks, dtype=torch.int32)

@@ -1,0 +1,8 @@
+#include "ops/edges/cuda/attend.cuh"
+
+namespace sidelong::edges {
+
+template void launch_attend<Logit::kDot>(const Attend&, Form, const cuda::Queue&);
+template void launch_attend<Logit::kDot>(const AttendBackward&, Form, const cuda::Queue&);
+
+}  // namespace sidelong::edges
