@@ -188,7 +188,7 @@ def test_compiled_code_runs_the_kernels(each_device, sorted_first):
         return graph
 
     torch.compiler.reset()
-    compiled = torch.compile(ours, fullgraph=sorted_first, backend=backend)
+    compiled = torch.compile(ours, fullgraph=True, backend=backend)
     out = compiled(x, Edges.from_edge_index(edge_index, 40, 40) if sorted_first else edge_index)
     torch.testing.assert_close(out, theirs(x, edge_index))
     assert "sidelong" in "".join(graphs)

@@ -1,4 +1,4 @@
-"""`TransformerConv` where PyG is missing or fails to load. Each case is a process, as the class is chosen on import."""
+"""The layers where PyG is missing or fails to load. Each case is a process, as the classes are chosen on import."""
 
 import os
 import subprocess
@@ -7,39 +7,55 @@ import sys
 import pytest
 import torch
 
-from support.pyg import make_graph, pyg
+from support.pyg import make_graph, make_pair
 
-OPTIONS = {"in_channels": 6, "out_channels": 4, "heads": 2, "edge_dim": 5, "beta": True}
+LAYERS = [
+    ("TransformerConv", {"heads": 2, "edge_dim": 5, "beta": True}),
+    ("GATConv", {"heads": 2, "edge_dim": 5, "residual": True}),
+    ("GATConv", {"in_channels": (6, 6), "heads": 2, "edge_dim": 5, "concat": False, "bias": False}),
+    ("GATv2Conv", {"heads": 2, "edge_dim": 5, "residual": True}),
+    ("GATv2Conv", {"heads": 2, "edge_dim": 5, "share_weights": True, "fill_value": 2.0}),
+    ("PointTransformerConv", {}),
+]
 
-WITHOUT_PYG = f"""
-import sys, pytest, torch, sidelong
-from sidelong.compat.pyg import TransformerConv, calls
+WITHOUT_PYG = """
+import sys, pytest, torch
+from sidelong.compat import pyg as drop_ins
 
-assert TransformerConv.__bases__ == (torch.nn.Module,)
-state, x, edge_index, edge_attr, expected = torch.load(sys.argv[1])
-for in_channels in (-1, 6):
-    layer = TransformerConv(**{OPTIONS} | dict(in_channels=in_channels))
-    layer.load_state_dict(state)
-    torch.testing.assert_close(layer(x, edge_index, edge_attr), expected)
-assert calls == dict(edge_attention=2)
-compiled = torch.compile(layer, fullgraph=True, backend="eager")
-torch.testing.assert_close(compiled(x, sidelong.Edges.from_edge_index(edge_index, 40, 40), edge_attr), expected)
+for name, options, state, inputs, expected in torch.load(sys.argv[1]):
+    lazy = dict(in_channels=-1 if options["in_channels"] == 6 else (-1, -1))
+    for each in (options | lazy, options):
+        layer = getattr(drop_ins, name)(**each)
+        layer.load_state_dict(state)
+        torch.testing.assert_close(layer(*inputs), expected)
+    if name != "PointTransformerConv":
+        torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="eager")(*inputs), expected)
+    layer.reset_parameters()
+    assert not any(torch.equal(x, state[key]) for key, x in layer.state_dict().items())
+assert drop_ins.calls == dict(edge_attention=2, edge_gat=4, edge_gatv2=4, edge_softmax_sum=2)
 
 with pytest.raises(ValueError, match="aggr must be 'add' or 'sum', got 'max'"):
-    TransformerConv(6, 4, aggr="max")
+    drop_ins.TransformerConv(6, 4, aggr="max")
 with pytest.raises((TypeError, ValueError), match="edge_index must be a dense"):
-    layer(x, torch.eye(40).to_sparse(), edge_attr)
+    drop_ins.TransformerConv(6, 4)(inputs[0], torch.eye(40).to_sparse())
+with pytest.raises((ImportError, OSError)):
+    drop_ins.install()
 """
 
 
 @pytest.mark.parametrize("failure", ["ModuleNotFoundError(name=__name__)", "OSError('undefined symbol')"])
-def test_the_plain_module_takes_its_place(tmp_path, failure):
-    theirs = pyg.nn.TransformerConv(**OPTIONS)
-    inputs = (torch.randn(40, 6), make_graph("cpu"), torch.randn(800, 5))
-    torch.save((theirs.state_dict(), *inputs, theirs(*inputs).detach()), tmp_path / "case.pt")
+def test_plain_modules_take_their_place(tmp_path, failure):
+    cases = []
+    for name, own in LAYERS:
+        options = {"in_channels": 6, "out_channels": 4} | own
+        _, theirs = make_pair("cpu", name=name, **options)
+        graph = (make_graph("cpu"), torch.randn(800, 5)) if own else (torch.randn(40, 3), make_graph("cpu"))
+        inputs = (torch.randn(40, 6), *graph)
+        cases.append((name, options, theirs.state_dict(), inputs, theirs(*inputs).detach()))
+    torch.save(cases, tmp_path / "cases.pt")
     (tmp_path / "torch_geometric.py").write_text(f"raise {failure}")
     path = os.pathsep.join([str(tmp_path), *sys.path])
-    command = [sys.executable, "-c", WITHOUT_PYG, tmp_path / "case.pt"]
+    command = [sys.executable, "-c", WITHOUT_PYG, tmp_path / "cases.pt"]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)
 
 

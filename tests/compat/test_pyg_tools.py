@@ -1,18 +1,23 @@
-"""PyG's tools, and PyTorch's exporters, give with our `TransformerConv` what they give with PyG's."""
+"""PyG's tools, and PyTorch's exporters, give with our layers what they give with PyG's."""
+
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from torch import Tensor
 
+from sidelong.compat import pyg as drop_ins
 from sidelong.compat.pyg import TransformerConv, calls
-from support.pyg import make_graph, pyg
+from support.pyg import installed, make_graph, pyg
 
 RELATIONS = [("author", "writes", "paper"), ("paper", "by", "author"), ("paper", "cites", "paper")]
 METADATA = (["author", "paper"], RELATIONS)
 
 
-class Subclass(TransformerConv):
-    pass
+OPERATIONS = {"TransformerConv": "edge_attention", "GATConv": "edge_gat", "GATv2Conv": "edge_gatv2"}
+each_layer = pytest.mark.parametrize("name", OPERATIONS)
+each_way = pytest.mark.parametrize("way", ["imported", "installed"])
 
 
 class Model(torch.nn.Module):
@@ -24,14 +29,16 @@ class Model(torch.nn.Module):
         return self.second(self.first(x, edge_index).relu(), edge_index)
 
 
-def assert_same_as_pygs(run, ours=TransformerConv):
+def assert_same_as_pygs(run, name="TransformerConv", way="imported"):
     """`run` takes the layer's class. PyG's goes first, since a subclass then inherits the code that PyG generates."""
-    results = []
     calls.clear()
-    for kind in (pyg.nn.TransformerConv, ours):
-        torch.manual_seed(0)
-        results.append(run(kind))
-    torch.testing.assert_close(results[1], results[0], atol=1e-4, rtol=1e-4)
+    torch.manual_seed(0)
+    expected = run(theirs := getattr(pyg.nn, name))
+    ours = getattr(drop_ins, name)
+    torch.manual_seed(0)
+    with installed() if way == "installed" else nullcontext():
+        found = run({"imported": ours, "installed": theirs, "subclassed": type("Subclass", (ours,), {})}[way])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def make_heterogeneous_graph(device):
@@ -39,15 +46,18 @@ def make_heterogeneous_graph(device):
     return x, {relation: make_graph(device, len(x[relation[0]]), len(x[relation[2]])) for relation in RELATIONS}
 
 
-def test_to_hetero_with_lazy_sizes(each_device):
+@each_way
+@each_layer
+def test_to_hetero_with_lazy_sizes(each_device, name, way):
     def run(kind):
+        kind = kind if name == "TransformerConv" else partial(kind, add_self_loops=False)
         model = pyg.nn.to_hetero(Model(kind, (-1, -1)), METADATA).to(each_device.device)
         out = model(*make_heterogeneous_graph(each_device.device))
         sum(each.sin().sum() for each in out.values()).backward()
         return out, {name: parameter.grad for name, parameter in model.named_parameters()}
 
-    assert_same_as_pygs(run)
-    assert calls == {"edge_attention": 2 * len(RELATIONS)}
+    assert_same_as_pygs(run, name, way)
+    assert calls == {OPERATIONS[name]: 2 * len(RELATIONS)}
 
 
 class OneLayer(torch.nn.Module):
@@ -75,9 +85,10 @@ def test_to_hetero_with_bases():
             run(kind, heads=2)
 
 
-@pytest.mark.parametrize("ours", [TransformerConv, Subclass])
+@each_layer
+@pytest.mark.parametrize("way", ["imported", "installed", "subclassed"])
 @pytest.mark.parametrize(("algorithm", "path"), [("GNNExplainer", "pyg:explain"), ("AttentionExplainer", "pyg:hooks")])
-def test_explainers(ours, algorithm, path):
+def test_explainers(name, way, algorithm, path):
     def run(kind):
         model, x, edge_index = Model(kind), torch.randn(40, 6), make_graph("cpu")
         explainer = pyg.explain.Explainer(
@@ -91,9 +102,13 @@ def test_explainers(ours, algorithm, path):
         assert mask.std() > 0
         return mask, explainer.get_masked_prediction(x, edge_index, edge_mask=mask), model(x, edge_index)
 
-    assert_same_as_pygs(run, ours)
+    assert_same_as_pygs(run, name, way)
     assert calls[path] > 0
-    assert calls["edge_attention"] == 4  # before the explanation, and after it
+    assert calls[OPERATIONS[name]] == 4  # before the explanation, and after it
+
+
+def script(model, _):
+    return torch.jit._script.script(model)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
@@ -102,14 +117,19 @@ def test_explainers(ours, algorithm, path):
     [
         pytest.param(lambda model, example: torch.export.export(model, example).module(), id="export"),
         pytest.param(lambda model, example: torch.export.export(model, example, strict=True).module(), id="strict"),
-        # PyTorch 2.16 has TorchScript under these names only.
+        # PyTorch 2.16 has TorchScript under its private names only.
         pytest.param(lambda model, example: torch.jit._trace.trace(model, example), id="trace"),
-        pytest.param(lambda model, _: torch.jit._script.script(model), id="script"),
+        pytest.param(script, id="script"),
     ],
 )
-def test_an_exported_model_takes_other_edges(export):
+@each_way
+@each_layer
+def test_an_exported_model_takes_other_edges(export, name, way):
+    if export is script and name != "TransformerConv":
+        pytest.skip("PyG 2.8 cannot script its own GAT layers")
+
     def run(kind):
         exported = export(Model(kind), (torch.randn(40, 6), make_graph("cpu")))
         return exported(torch.randn(40, 6), make_graph("cpu"))
 
-    assert_same_as_pygs(run)
+    assert_same_as_pygs(run, name, way)

@@ -1,16 +1,22 @@
-"""Routes the pair-biased attention of protein models to sidelong."""
+"""Routes the attention of protein models, and of Pointcept's Point Transformers, to sidelong."""
 
-from sidelong.compat.models import _boltz, _esmfold, _openfold3, _protenix
+from sidelong.compat.models import _boltz, _esmfold, _openfold3, _pointcept, _protenix
 from sidelong.compat.models._sites import Model, Original, replace
 
 __all__ = ["install", "uninstall"]
 
-_MODELS = {"boltz": _boltz.MODEL, "esmfold": _esmfold.MODEL, "openfold3": _openfold3.MODEL, "protenix": _protenix.MODEL}
+_MODELS = {
+    "boltz": _boltz.MODEL,
+    "esmfold": _esmfold.MODEL,
+    "openfold3": _openfold3.MODEL,
+    "pointcept": _pointcept.MODEL,
+    "protenix": _protenix.MODEL,
+}
 _originals: dict[str, list[Original]] = {}
 
 
 def install(model: str) -> None:
-    """Makes "boltz", "esmfold", "openfold3" or "protenix" use sidelong in this process. A second call does nothing.
+    """Makes "boltz", "esmfold", "openfold3", "pointcept" or "protenix" use sidelong. A second call does nothing.
 
     Raises:
         RuntimeError: The model's attention code is not that of a version that sidelong knows. Nothing is changed.

@@ -12,7 +12,7 @@ import torch
 
 from sidelong.compat.pyg._forward import calls
 
-__all__ = ["TransformerConv", "calls"]
+__all__ = ["GATConv", "GATv2Conv", "PointTransformerConv", "TransformerConv", "calls", "install", "uninstall"]
 
 
 def _can_import_pyg() -> bool:
@@ -28,6 +28,24 @@ def _can_import_pyg() -> bool:
 
 
 if TYPE_CHECKING or not _can_import_pyg():
-    from sidelong.compat.pyg._standalone import TransformerConv
+    from sidelong.compat.pyg._standalone import GATConv, GATv2Conv, PointTransformerConv, TransformerConv
 else:
-    from sidelong.compat.pyg._subclasses import TransformerConv
+    from sidelong.compat.pyg._subclasses import GATConv, GATv2Conv, PointTransformerConv, TransformerConv
+
+
+def install() -> None:
+    """Makes PyG's own four classes run on sidelong, in the models that exist and in later ones. It needs PyG."""
+    from sidelong.compat.pyg._subclasses import OURS, for_torchscript
+
+    for theirs, ours in OURS.items():
+        theirs.forward, theirs.__prepare_scriptable__ = ours.forward, for_torchscript
+
+
+def uninstall() -> None:
+    """Undoes `install()`, if it is in force."""
+    from sidelong.compat.pyg._subclasses import OURS, PYG_FORWARD
+
+    for theirs, ours in OURS.items():
+        if theirs.forward is ours.forward:
+            theirs.forward = PYG_FORWARD[theirs]
+            del theirs.__prepare_scriptable__

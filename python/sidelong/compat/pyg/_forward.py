@@ -8,15 +8,18 @@ from torch import Tensor, nn
 
 import sidelong
 from sidelong import Edges
-from sidelong._arguments import check_tensors
-from sidelong._edge_order import split_edge_index
-from sidelong.compat._edge_cache import edges_for
+from sidelong._arguments import check_tensors, refuse_tensor
+from sidelong._gather import gather_rows
+from sidelong.compat.pyg._graph import Graph, as_edge_index, edge_features, sort_edges, sort_without_pads
 
-Features = Tensor | tuple[Tensor, Tensor]  # of all nodes, or of the sources and of the targets
-Result = Tensor | tuple[Tensor, tuple[Tensor | Edges, Tensor]]
+Features = Tensor | tuple[Tensor, Any]  # of all nodes, or of the sources and of the targets
+Size = tuple[int, int] | None  # the numbers of sources and targets
+Result = Tensor | tuple[Tensor, tuple[Graph, Tensor]]
 
 calls: Counter[str] = Counter()
-"""How many layers have taken each path: "edge_attention", or "pyg:" and the reason. Compiled code is not counted."""
+"""How many layers have taken each path: an operation's name, or "pyg:" and the reason. Compiled code is not counted."""
+
+plain_linears: list[type] = [nn.Linear]  # the classes that do nothing but multiply by their `weight` and add a `bias`
 
 
 def count(path: str) -> None:
@@ -29,22 +32,25 @@ def check_dropout(layer: str, dropout: float) -> None:
         raise ValueError(f"{layer}: dropout must be from 0 to 1, got {dropout}")
 
 
-def split_features(layer: str, x: Features) -> tuple[Tensor, Tensor]:
+def split_features(layer: str, x: Features, name: str = "x", needs_targets: bool = True) -> tuple[Tensor, Any]:
+    """Those of the sources and of the targets. They may be sparse, since only linear layers read them."""
     sources, targets = x if isinstance(x, (tuple, list)) else (x, x)
-    check_tensors(layer, {"x": sources, "x[1]": targets}, {})
+    if not isinstance(sources, Tensor):
+        refuse_tensor(layer, name, sources)
+    if not isinstance(targets, Tensor) and (needs_targets or targets is not None):
+        refuse_tensor(layer, f"{name}[1]", targets)
     return sources, targets
 
 
-def sort_edges(edge_index: Tensor | Edges, flow: str, num_targets: int, num_sources: int) -> Edges:
-    if isinstance(edge_index, Edges):
-        return edge_index
-    first, second = split_edge_index(edge_index)
-    target, source = (second, first) if flow == "source_to_target" else (first, second)
-    return edges_for(target, source, num_targets, num_sources)
+def _dropout_mask(layer: Any, edges: Edges) -> Tensor | None:
+    if not layer.training or layer.dropout == 0:
+        return None
+    ones = torch.ones(*edges.shape, layer.heads, dtype=torch.float32, device=edges.device)
+    return nn.functional.dropout(ones, layer.dropout)
 
 
 def transformer_conv(
-    layer: Any, x: Features, edge_index: Tensor | Edges, edge_attr: Tensor | None, return_attention_weights: bool | None
+    layer: Any, x: Features, edge_index: Graph, edge_attr: Tensor | None, return_attention_weights: bool | None
 ) -> Result:
     sources, targets = split_features("TransformerConv", x)
     check_tensors("TransformerConv", {}, {"edge_attr": edge_attr})
@@ -53,15 +59,14 @@ def transformer_conv(
     q = layer.lin_query(targets).unflatten(-1, split)
     k, v = layer.lin_key(sources).unflatten(-1, split), layer.lin_value(sources).unflatten(-1, split)
 
-    edge_key = edge_value = keep = None
+    edge_key = edge_value = None
     if layer.lin_edge is not None:
         if edge_attr is None:
             raise ValueError("TransformerConv: edge_attr must be given to a layer with edge_dim, got None")
         edge_key = edge_value = layer.lin_edge(edge_attr).unflatten(-1, split)
     elif edge_attr is not None:  # PyG adds it to the values as it is
         edge_value = edge_attr.to(v.dtype).expand(*edges.shape, *split)
-    if layer.training and layer.dropout > 0:
-        keep = nn.functional.dropout(q.new_ones((*edges.shape, layer.heads), dtype=torch.float32), layer.dropout)
+    keep = _dropout_mask(layer, edges)
     out = sidelong.edge_attention(q, k, v, edges, edge_key=edge_key, edge_value=edge_value, keep=keep)
     count("edge_attention")
 
@@ -77,3 +82,142 @@ def transformer_conv(
     if edge_key is not None:
         logits = logits + (q[edges.target] * edge_key).sum(-1)
     return out, (edge_index, sidelong.edge_softmax(logits * layer.out_channels**-0.5, edges))
+
+
+def gat_conv(
+    layer: Any,
+    x: Features,
+    edge_index: Graph,
+    edge_attr: Tensor | None,
+    size: Size,
+    return_attention_weights: bool | None,
+) -> Result:
+    sources, targets = split_features("GATConv", x, needs_targets=False)
+    check_tensors("GATConv", {}, {"edge_attr": edge_attr})
+    num_sources, num_targets = _count_nodes(sources, targets, edge_index, size)
+    edges = sort_edges(edge_index, layer.flow, num_targets, num_sources, layer.add_self_loops)
+    of_source, of_target = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin, layer.lin)
+    v = of_source(sources)
+    if targets is sources and of_target is of_source:
+        source_term, target_term = _dot_each_head(v, layer.att_src, layer.att_dst)
+    else:
+        (source_term,) = _dot_each_head(v, layer.att_src)
+        (target_term,) = (
+            (source_term.new_zeros(num_targets, layer.heads),)
+            if targets is None
+            else _dot_each_head(of_target(targets), layer.att_dst)
+        )
+
+    edge_term = None
+    if edge_attr is not None and layer.lin_edge is not None:
+        edge_term = _edge_term(layer, edge_features("GATConv", layer, edge_index, edges, edge_attr))
+    v, keep = v.unflatten(-1, (layer.heads, layer.out_channels)), _dropout_mask(layer, edges)
+    out = sidelong.edge_gat(
+        target_term, source_term, v, edges, edge_term=edge_term, negative_slope=layer.negative_slope, keep=keep
+    )
+    count("edge_gat")
+    out = _finish_gat(layer, out, targets)
+    if not return_attention_weights:
+        return out
+    total = gather_rows(target_term, edges.target) + gather_rows(source_term, edges.source)
+    logits = nn.functional.leaky_relu(total if edge_term is None else total + edge_term, layer.negative_slope)
+    return out, _weights_of_gat(layer, edge_index, edges, logits, keep, out.dtype)
+
+
+def gatv2_conv(
+    layer: Any, x: Features, edge_index: Graph, edge_attr: Tensor | None, return_attention_weights: bool | None
+) -> Result:
+    sources, targets = split_features("GATv2Conv", x)
+    check_tensors("GATv2Conv", {}, {"edge_attr": edge_attr})
+    edges = sort_edges(edge_index, layer.flow, targets.shape[0], sources.shape[0], layer.add_self_loops)
+    split = (layer.heads, layer.out_channels)
+    k = layer.lin_l(sources).unflatten(-1, split)
+    q = k if layer.share_weights and targets is sources else layer.lin_r(targets).unflatten(-1, split)
+
+    edge_key = None
+    if edge_attr is not None:
+        if layer.lin_edge is None:
+            raise ValueError("GATv2Conv: edge_attr must be None for a layer with no edge_dim, got a tensor")
+        edge_key = layer.lin_edge(edge_features("GATv2Conv", layer, edge_index, edges, edge_attr)).unflatten(-1, split)
+    keep, weight = _dropout_mask(layer, edges), layer.att.squeeze(0)
+    out = sidelong.edge_gatv2(q, k, k, weight, edges, edge_key=edge_key, negative_slope=layer.negative_slope, keep=keep)
+    count("edge_gatv2")
+    out = _finish_gat(layer, out, targets)
+    if not return_attention_weights:
+        return out
+    total = (gather_rows(q.flatten(1), edges.target) + gather_rows(k.flatten(1), edges.source)).unflatten(-1, split)
+    terms = nn.functional.leaky_relu(total if edge_key is None else total + edge_key, layer.negative_slope) * weight
+    return out, _weights_of_gat(layer, edge_index, edges, terms.sum(-1), keep, out.dtype)
+
+
+def _count_nodes(sources: Tensor, targets: Tensor | None, graph: Graph, size: Size) -> tuple[int, int]:
+    """The sources and the targets."""
+    stated = size[1] if size is not None else graph.num_targets if isinstance(graph, Edges) else None
+    counts = (
+        sources.shape[0],
+        targets.shape[0] if targets is not None else sources.shape[0] if stated is None else stated,
+    )
+    if size is not None and any(
+        given is not None and given != found for given, found in zip(size, counts, strict=True)
+    ):
+        raise ValueError(f"GATConv: size must be the numbers of sources and targets {counts}, got {size}")
+    return counts
+
+
+def _dot_each_head(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    """Of `[..., heads * dim]` with each `[1, heads, dim]`: one float32 product, by a block-diagonal matrix."""
+    with torch.autocast(x.device.type, enabled=False):
+        blocks = torch.diag_embed(torch.cat(vectors).float().transpose(1, 2), dim1=1, dim2=2)
+        return nn.functional.linear(x.float(), blocks.flatten(0, 1).flatten(1)).chunk(len(vectors), -1)
+
+
+def _edge_term(layer: Any, features: Tensor) -> Tensor:
+    """Where `lin_edge` is only a matrix, `att_edge` is folded into it, so that no edge gets `heads * dim` numbers."""
+    linear = layer.lin_edge
+    if (
+        type(linear) not in plain_linears
+        or linear.bias is not None
+        or linear._forward_pre_hooks
+        or linear._forward_hooks
+    ):
+        return _dot_each_head(linear(features), layer.att_edge)[0]
+    folded = (linear.weight.unflatten(0, layer.att_edge.shape[1:]) * layer.att_edge[0, :, :, None]).sum(1)
+    return nn.functional.linear(features, folded)
+
+
+def _finish_gat(layer: Any, out: Tensor, targets: Tensor | None) -> Tensor:
+    out = out.flatten(1) if layer.concat else out.mean(1)
+    if layer.res is not None and targets is not None:
+        out = out + layer.res(targets)
+    return out if layer.bias is None else out + layer.bias
+
+
+def _weights_of_gat(
+    layer: Any, graph: Graph, edges: Edges, logits: Tensor, keep: Tensor | None, dtype: torch.dtype
+) -> tuple[Graph, Tensor]:
+    """As in PyG, they are those after dropout, and come with the graph that has the new self loops."""
+    weights = sidelong.edge_softmax(logits, edges)
+    weights = (weights if keep is None else weights * keep).to(dtype)
+    if not layer.add_self_loops:
+        return graph, weights
+    is_real = edges.target >= 0
+    return as_edge_index(edges.target, edges.source, layer.flow)[:, is_real], weights[is_real]
+
+
+def point_transformer_conv(layer: Any, x: Features, pos: Features, edge_index: Graph) -> Tensor:
+    """Each channel has a softmax of its own, so it is a head."""
+    sources, targets = split_features("PointTransformerConv", x)
+    source_pos, target_pos = split_features("PointTransformerConv", pos, "pos")
+    counts, placed = (sources.shape[0], targets.shape[0]), (source_pos.shape[0], target_pos.shape[0])
+    if placed != counts:
+        raise ValueError(f"PointTransformerConv: pos must have x's sources and targets {counts}, got {placed}")
+    edges = sort_without_pads(edge_index, layer.flow, counts[1], counts[0], layer.add_self_loops)
+    target, source = edges.target, edges.source
+    delta = layer.pos_nn(gather_rows(target_pos, target) - gather_rows(source_pos, source))
+    logits = gather_rows(layer.lin_dst(targets), target) - gather_rows(layer.lin_src(sources), source) + delta
+    if layer.attn_nn is not None:
+        logits = layer.attn_nn(logits)
+    v = layer.lin(sources)
+    out = sidelong.edge_softmax_sum(logits, v[..., None], edges, delta.to(v.dtype).expand(-1, v.shape[1])[..., None])
+    count("edge_softmax_sum")
+    return out.squeeze(-1)

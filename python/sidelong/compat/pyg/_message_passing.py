@@ -6,10 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import MessagePassing, SumAggregation
+from torch.autograd import forward_ad
+from torch_geometric import EdgeIndex
+from torch_geometric.nn import Linear, MessagePassing, SumAggregation
 from torch_geometric.utils import is_sparse
 
 from sidelong import Edges
+from sidelong.compat.pyg._forward import plain_linears
+from sidelong.compat.pyg._graph import REDUCTIONS, as_edge_index
+
+plain_linears.append(Linear)
 
 _MOST_CHANNELS = 1024  # the limit of the kernels over edges
 
@@ -23,7 +29,7 @@ _HOOKS = tuple(
 
 
 class FusedMessagePassing(MessagePassing):  # type: ignore[misc]
-    """A layer lists this base first and PyG's layer second, and asks `_reason_for_pyg` in its `forward`."""
+    """A layer lists this base first and PyG's layer second."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         # PyG replaces a class's `propagate` by generated code that ignores explanation masks, and keeps the one it
@@ -33,45 +39,57 @@ class FusedMessagePassing(MessagePassing):  # type: ignore[misc]
             if _is_pygs(getattr(cls, step)):
                 setattr(cls, step, getattr(MessagePassing, step))
 
-    def _reason_for_pyg(self, x: Tensor, edge_index: Any) -> str | None:
-        """Why this call must take PyG's path, or None if the kernels can run it."""
-        if self.explain:
-            return "explain"
-        if any(getattr(self, hooks) for hooks in _HOOKS):
-            return "hooks"
-        if not all(_is_pygs(getattr(self, step)) for step in _STEPS):
-            return "override"
-        if type(self.aggr_module) is not SumAggregation:
-            return "aggr"
-        if self.decomposed_layers != 1:
-            return "decomposed_layers"
-        if x.dtype == torch.float64 or x.dim() != 2 or x.device.type not in ("cpu", "cuda"):
-            return "features"
-        if self.out_channels > _MOST_CHANNELS:
-            return "out_channels"
-        if isinstance(edge_index, Edges):
-            return None
-        if is_sparse(edge_index):
-            return "sparse"
-        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-        return "export" if tracing or _is_exporting() else None
 
-    def _as_pygs(self, layer_class: type) -> Any:
-        """PyG's own layer, sharing this one's parameters and hooks."""
-        layer: Any = object.__new__(layer_class)
-        # After an explanation, PyG leaves a `propagate` that is bound to this layer among its attributes.
-        layer.__setstate__({name: value for name, value in vars(self).items() if name != "propagate"})
-        return layer
+def reason_for_pyg(layer: Any, x: Tensor, edge_index: Any) -> str | None:
+    """Why this call must take PyG's path, or None if the kernels can run it."""
+    if layer.explain:
+        return "explain"
+    if any(getattr(layer, hooks) for hooks in _HOOKS):
+        return "hooks"
+    if not all(_is_pygs(getattr(layer, step)) for step in _STEPS):
+        return "override"
+    if type(layer.aggr_module) is not SumAggregation:
+        return "aggr"
+    if layer.decomposed_layers != 1:
+        return "decomposed_layers"
+    if x.dtype == torch.float64 or x.dim() != 2 or x.device.type not in ("cpu", "cuda"):
+        return "features"
+    if layer.out_channels > _MOST_CHANNELS:
+        return "out_channels"
+    if isinstance(fill := getattr(layer, "fill_value", None), str) and fill not in REDUCTIONS:
+        return "fill_value"
+    if forward_ad._current_level >= 0:
+        return "forward_mode"
+    if isinstance(edge_index, Edges):
+        return None
+    if is_sparse(edge_index):
+        return "sparse"
+    tracing = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    return "export" if tracing or _is_exporting() else None
+
+
+def reason_in_sizes(layer: Any, sources: Tensor, targets: Tensor | None, edge_index: Any) -> str | None:
+    """For the layers that hand PyG pairs of tensors, from which it does not always count the nodes as we do."""
+    if targets is None:
+        return "sizes" if layer.flow != "source_to_target" or isinstance(edge_index, EdgeIndex) else None
+    return "sizes" if layer.flow != "source_to_target" and sources.shape[0] != targets.shape[0] else None
+
+
+def as_class(layer: Any, layer_class: type) -> Any:
+    """A layer of another class, sharing this one's parameters and hooks."""
+    other: Any = object.__new__(layer_class)
+    # After an explanation, PyG leaves a `propagate` that is bound to this layer among its attributes.
+    other.__setstate__({name: value for name, value in vars(layer).items() if name != "propagate"})
+    return other
 
 
 class Unpadded:
     """An `Edges` as PyG's path takes it: a `[2, edges]` tensor without the pads."""
 
     def __init__(self, edges: Edges, flow: str) -> None:
-        target, source = edges.target, edges.source
-        self._real = target >= 0
-        ends = [source, target] if flow == "source_to_target" else [target, source]
-        self.edge_index = torch.stack(ends)[:, self._real]
+        target, source = edges._ends()
+        self._real = target != -1
+        self.edge_index = as_edge_index(target, source, flow)[:, self._real].long()
 
     def select(self, per_edge: Tensor) -> Tensor:
         return per_edge[self._real]

@@ -16,15 +16,6 @@ from sidelong._edges import edge_dot, edge_sum, prepare
 from sidelong._edges_autograd import linear_gradients
 from sidelong.compat._edge_cache import edges_for
 
-__all__ = [
-    "attention_fusion_step",
-    "attention_fusion_step_backward_cuda",
-    "attention_fusion_step_forward_cuda",
-    "attention_relation_step",
-    "attention_relation_step_backward_cuda",
-    "attention_relation_step_forward_cuda",
-]
-
 _RELATION, _FUSION = "attention_relation_step", "attention_fusion_step"
 
 _Parameters = ParamSpec("_Parameters")

@@ -1,0 +1,213 @@
+"""`GATConv` and `GATv2Conv` beside PyG's own layers."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from sidelong import Edges
+from sidelong._cli.measure import peak_bytes
+from sidelong.compat import pyg as drop_ins
+from sidelong.compat.pyg import calls
+from support.pyg import make_graph, make_pair, pyg
+
+OPERATIONS = {"GATConv": "edge_gat", "GATv2Conv": "edge_gatv2"}
+each_layer = pytest.mark.parametrize("name", OPERATIONS)
+assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture(autouse=True)
+def uncounted():
+    calls.clear()
+
+
+def results_of(layer, x, edge_index, edge_attr=None, **options):
+    leaves = [each for each in (*x, edge_attr) if each is not None]
+    torch.manual_seed(1)
+    features = x if len(x) == 2 else x[0]
+    out, (graph, weights) = layer(features, edge_index, edge_attr, return_attention_weights=True, **options)
+    parameters = [parameter for _, parameter in sorted(layer.named_parameters())]
+    loss = out.sin().sum() + weights.square().sum()
+    graph = graph.source if isinstance(graph, Edges) else graph
+    return out, graph, weights, *torch.autograd.grad(loss, [*leaves, *parameters], materialize_grads=True)
+
+
+def leaf(device, *shape):
+    return torch.randn(shape, device=device, requires_grad=True)
+
+
+@each_layer
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"heads": 4, "edge_dim": 5, "residual": True},
+        {"heads": 3, "edge_dim": 5, "concat": False, "bias": False, "residual": True, "negative_slope": 0.05},
+        {"heads": 2, "edge_dim": 5, "add_self_loops": False},
+    ],
+)
+@pytest.mark.parametrize("nodes", [(40,), (40, 49), (49, 40)])
+def test_equals_pygs_layer(each_device, name, options, nodes):
+    device, channels = each_device.device, (12, 7)[: len(nodes)]
+    ours, theirs = make_pair(device, channels if len(nodes) == 2 else 12, 10, name=name, **options)
+    x = tuple(leaf(device, *shape) for shape in zip(nodes, channels, strict=True))
+    # PyG fails to average the features for its self loops if an edge ends at a target that gets none.
+    targets = min(nodes) if "residual" in options else nodes[-1]
+    arguments = (x, make_graph(device, nodes[0], targets), leaf(device, 800, 5) if "edge_dim" in options else None)
+    assert_close(results_of(ours, *arguments), results_of(theirs, *arguments))
+    assert calls == {OPERATIONS[name]: 1}
+
+
+@each_layer
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+@pytest.mark.parametrize("fill_value", ["mean", "add", "min", "max", "mul", 0.5, None, torch.arange(9.0)], ids=str)
+def test_features_of_the_self_loops(each_device, name, flow, fill_value):
+    device = each_device.device
+    ours, theirs = make_pair(device, 6, 4, name=name, heads=2, edge_dim=9, fill_value=fill_value, flow=flow)
+    edge_index = torch.randint(35, (2, 150), device=device)
+    edge_index[:, :3] = 5
+    edge_attr = leaf(device, 150, 9)
+    edge_attr.data[:3] = torch.inf  # an inverse distance
+    arguments = ((leaf(device, 40, 6),), edge_index, edge_attr)
+    assert_close(results_of(ours, *arguments), results_of(theirs, *arguments))
+    assert calls == {OPERATIONS[name]: 1}
+
+
+@each_layer
+def test_other_forms_of_the_inputs(each_device, name):
+    device = each_device.device
+    ours, theirs = make_pair(device, 6, 4, name=name, heads=2, edge_dim=1)
+    x, edge_index, lengths = torch.randn(40, 6, device=device), make_graph(device), torch.rand(800, device=device)
+    expected = theirs(x, edge_index, lengths)
+    for graph in (edge_index.int(), pyg.EdgeIndex(edge_index), Edges.from_edge_index(edge_index)):
+        assert_close(ours(x, graph, lengths), expected)
+    assert_close(ours(x, edge_index), theirs(x, edge_index))
+    assert_close(ours(x, edge_index[:, :0], lengths[:0]), theirs(x, edge_index[:, :0], lengths[:0]))
+    assert_close(
+        ours(x, edge_index, return_attention_weights=False),
+        theirs(x, edge_index, None, *[None] * (name == "GATConv"), False),
+    )
+    lazy = getattr(drop_ins, name)(-1, 4, heads=2, edge_dim=1).to(device)
+    lazy.load_state_dict(theirs.state_dict())
+    assert_close(lazy(x, edge_index, lengths), expected)
+    assert set(calls) == {OPERATIONS[name]}
+
+
+@pytest.mark.parametrize("size", [None, (40, 30)])
+def test_gat_with_no_features_of_the_targets(each_device, size):
+    device = each_device.device
+    ours, theirs = make_pair(device, (6, 5), 4, name="GATConv", heads=2)
+    arguments = ((leaf(device, 40, 6), None), make_graph(device, 40, 30))
+    assert_close(results_of(ours, *arguments, size=size), results_of(theirs, *arguments, size=size))
+    assert calls == {"edge_gat": 1}
+
+
+def test_gatv2_with_shared_weights(each_device):
+    ours, theirs = make_pair(each_device.device, 6, 4, name="GATv2Conv", heads=2, share_weights=True)
+    arguments = ((leaf(each_device.device, 40, 6),), make_graph(each_device.device))
+    assert_close(results_of(ours, *arguments), results_of(theirs, *arguments))
+
+
+@each_layer
+def test_dropout_drops_what_pygs_does_on_a_graph_without_loops(each_device, name):
+    ours, theirs = make_pair(each_device.device, 6, 4, name=name, heads=2, dropout=0.4)
+    edge_index = make_graph(each_device.device)
+    arguments = ((leaf(each_device.device, 40, 6),), edge_index[:, edge_index[0] != edge_index[1]])
+    found = results_of(ours, *arguments)
+    assert_close(found, results_of(theirs, *arguments))
+    assert 0.3 < found[2].eq(0).float().mean() < 0.5
+    assert_close(results_of(ours.eval(), *arguments), results_of(theirs.eval(), *arguments))
+
+
+@each_layer
+def test_training_on_forces(each_device, name):
+    device = each_device.device
+    x, edge_index, edge_attr = leaf(device, 40, 6), make_graph(device), leaf(device, 800, 5)
+
+    def gradients(layer):
+        forces = torch.autograd.grad(layer(x, edge_index, edge_attr).sin().sum(), [x, edge_attr], create_graph=True)
+        leaves = [x, edge_attr, *(p for _, p in sorted(layer.named_parameters()))]
+        return torch.autograd.grad(sum(each.square().sum() for each in forces), leaves)
+
+    assert_close(*map(gradients, make_pair(device, 6, 4, name=name, heads=2, edge_dim=5)))
+    assert calls == {OPERATIONS[name]: 1}
+
+
+@each_layer
+def test_autocast_is_as_close_to_float32_as_pygs(each_device, name):
+    device = each_device.device
+    ours, theirs = make_pair(device, 16, 8, name=name, heads=4, edge_dim=5)
+    arguments = (torch.randn(40, 16, device=device), make_graph(device), torch.randn(800, 5, device=device))
+    exact = theirs(*arguments)
+    with torch.autocast(device, torch.bfloat16):
+        found, expected = ours(*arguments), theirs(*arguments)
+    assert found.dtype == expected.dtype
+    assert 0 < (found - exact).norm() < 2 * (expected - exact).norm()
+
+
+@each_layer
+@pytest.mark.parametrize("add_self_loops", [False, True])
+def test_padded_edges_give_the_same_on_both_paths(each_device, name, add_self_loops):
+    device = each_device.device
+    layer, _ = make_pair(device, 6, 4, name=name, heads=2, edge_dim=5, add_self_loops=add_self_loops)
+    edges = Edges.from_neighbors(torch.randint(-1, 9, (9, 7), device=device), 9)
+    arguments = (layer, (leaf(device, 9, 6),), edges, leaf(device, 9, 7, 5))
+    fused = results_of(*arguments)
+    layer.register_edge_update_forward_hook(lambda *_: None)
+    assert_close(results_of(*arguments), fused)
+    assert calls == {OPERATIONS[name]: 1, "pyg:hooks": 1}
+
+
+def test_a_hook_on_gats_linear_layer_of_the_edges_runs():
+    layers = make_pair("cpu", 6, 4, name="GATConv", heads=2, edge_dim=5)
+    arguments = (torch.randn(40, 6), make_graph("cpu"), torch.randn(800, 5))
+    for layer in layers:
+        layer.lin_edge.register_forward_hook(lambda _, __, out: out.tanh())
+    assert_close(*(layer(*arguments) for layer in layers))
+    assert calls == {"edge_gat": 1}
+
+
+@each_layer
+def test_forward_mode_and_other_reductions_take_pygs_path(name):
+    x, edge_index, edge_attr = torch.randn(40, 6), make_graph("cpu"), torch.randn(800, 5)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.randn_like(x))
+        assert_close(*(forward_ad.unpack_dual(each(dual, edge_index)) for each in make_pair("cpu", 6, 4, name=name)))
+    layers = make_pair("cpu", 6, 4, name=name, edge_dim=5, fill_value="amax")
+    assert_close(*(layer(x, edge_index, edge_attr) for layer in layers))
+    assert calls == {"pyg:forward_mode": 1, "pyg:fill_value": 1}
+
+
+@each_layer
+@pytest.mark.parametrize("sorted_first", [False, True])
+def test_one_compiled_program_takes_any_graph(each_device, name, sorted_first):
+    device = each_device.device
+    ours, theirs = make_pair(device, 6, 4, name=name, heads=2, edge_dim=5)
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    for nodes, count, stance in ((40, 800, "default"), (55, 701, "fail_on_recompile")):
+        x, edge_attr = leaf(device, nodes, 6), leaf(device, count, 5)
+        edge_index = torch.randint(nodes, (2, count), device=device)
+        with torch.compiler.set_stance(stance):
+            found = compiled(x, Edges.from_edge_index(edge_index) if sorted_first else edge_index, edge_attr)
+        outputs = (found, theirs(x, edge_index, edge_attr))
+        assert_close(*((out, *torch.autograd.grad(out.sin().sum(), [x, edge_attr])) for out in outputs))
+
+
+@pytest.mark.parametrize(("name", "edge_dim"), [("GATConv", None), ("GATConv", 2), ("GATv2Conv", None)])
+def test_no_tensor_has_edges_times_channels(name, edge_dim):
+    layer, x = getattr(drop_ins, name)(8, 64, heads=2, edge_dim=edge_dim), torch.randn(100, 8)
+    arguments = (x, torch.randint(100, (2, 20_000)), edge_dim and torch.randn(20_000, edge_dim))
+    assert peak_bytes(lambda: layer(*arguments).sum().backward(), x.device) < 20_000 * 128 * 4 / 2
+
+
+@each_layer
+def test_bad_input_is_an_error(name):
+    layer, x, edge_index = getattr(drop_ins, name)(6, 4, edge_dim=2), torch.randn(40, 6), make_graph("cpu")
+    with pytest.raises(ValueError, match=r"edge_attr must have shape \[800, edge_dim\], got \[799, 2\]"):
+        layer(x, edge_index, torch.randn(799, 2))
+    for bad in (40, -2):  # a self loop is no excuse
+        edge_index[:, 7] = bad
+        with pytest.raises(ValueError, match=f"got {bad} at position 7"):
+            layer(x, edge_index)
