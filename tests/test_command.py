@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import sidelong
+from sidelong import _neighbors
 from sidelong.__main__ import main
 from sidelong._cli.bench import contest, edge_graphs, edges, pair_attention, pair_peers, report, residual, softmax
 from sidelong._cli.bench.flags import Settings
@@ -193,6 +194,31 @@ def test_edge_bench_reads_files_and_generates_graphs(each_device, tmp_path, work
     for case in cases:
         assert case["sort_ms"] > 0
         assert all(result["error"] < 1e-5 for passes in case["contenders"].values() for result in passes.values())
+
+
+def test_graph_layer_bench(each_device, tmp_path):
+    flags = ["--shapes", "hub-900", "--peers", "pyg", "--layers", "GATConv", "GATv2Conv", "TransformerConv"]
+    cases = bench(tmp_path, each_device, *flags, operation="graph-layers")["cases"]
+    assert [case["name"] for case in cases] == [f"{layer}, hub-900" for layer in flags[-3:]]
+    for case in cases:
+        ours, theirs = (case["contenders"][name]["both"] for name in ("sidelong", "pyg"))
+        assert 0 < ours["error"] < 1e-5
+        assert ours["peak_bytes"] < theirs["peak_bytes"]
+
+
+def test_neighbor_bench(each_device, tmp_path, monkeypatch):
+    numpy.save(tmp_path / "scan.npy", numpy.random.default_rng(0).random((11, 4)))
+    flags = ["--inputs", str(tmp_path / "scan.npy"), "--shapes", "cube-900", "sphere-1"]
+    cases = bench(tmp_path, each_device, *flags, operation="neighbors")["cases"]
+    assert [case["points"] for case in cases] == [11, 900, 1]
+    assert all(each["forward"]["ms"] > 0 for each in cases[1]["contenders"].values())
+
+    search = _neighbors._search
+    monkeypatch.setattr(
+        _neighbors, "_search", lambda tensors, *options: [x.roll(1, 0) for x in search(tensors, *options)]
+    )
+    with pytest.raises(SystemExit, match="sidelong was not timed"):
+        bench(tmp_path, each_device, "--shapes", "cube-900", operation="neighbors")
 
 
 def test_edge_bench_reads_scans_and_lists_of_edges(tmp_path, capsys):

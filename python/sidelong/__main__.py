@@ -10,7 +10,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if missing:
         raise SystemExit(f"The sidelong command needs {', '.join(missing)}: pip install 'sidelong[cli]'")
     from sidelong._cli import demo, draw, info
-    from sidelong._cli.bench import edges, layers, models, pair_attention, residual, softmax
+    from sidelong._cli.bench import (
+        edges,
+        graph_layers,
+        layers,
+        models,
+        neighbors,
+        pair_attention,
+        pointcept,
+        residual,
+        softmax,
+    )
     from sidelong._cli.failures import explained
 
     parser = argparse.ArgumentParser("sidelong", description="Fused attention kernels for Hopper GPUs and CPUs.")
@@ -24,6 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     softmax.configure(operations.add_parser("softmax", help="masked softmax"))
     residual.configure(operations.add_parser("residual", help="the residual epilogue"))
     edges.configure(operations.add_parser("edges", help="attention over edges"))
+    graph_layers.configure(operations.add_parser("graph-layers", help="PyG's attention layers, whole"))
+    neighbors.configure(operations.add_parser("neighbors", help="the search for nearest neighbours"))
+    pointcept.configure(operations.add_parser("pointcept", help="a training step of Point Transformer V1 and V2"))
     models.configure(operations.add_parser("models", help="a block of each installed protein model, before and after"))
     draw.configure(commands.add_parser("draw", help="redraw pages' tables and plots from benchmarks' JSON files"))
     with explained():

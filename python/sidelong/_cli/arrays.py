@@ -1,4 +1,4 @@
-"""Reads a user's point cloud or graph from a .npy file, for `sidelong bench edges` and the examples.
+"""Reads a user's point cloud or graph from a .npy file, for `sidelong bench` and the examples.
 
 Errors are argparse's, so that these functions can be the `type` of an argument.
 """

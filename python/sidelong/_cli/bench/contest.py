@@ -78,6 +78,11 @@ def measure_pass(
     return result | {"over_floor": result["ms"] / floor}
 
 
+def measure_call(work: Callable[[], object], device: torch.device, repeats: int) -> Result:
+    """For work that has been checked, and that a CUDA graph cannot record for every contender."""
+    return {"peak_bytes": peak_bytes(work, device), "ms": call_ms(work, device, repeats)}
+
+
 def measure_all(measure: Callable[[str, str], Result], peers: Sequence[str], passes: Sequence[str] = PASSES) -> Result:
     """`measure(contender, pass)` for sidelong and each peer, by contender and then by pass."""
     gc.collect()  # compiled functions hold the last case's tensors in cycles

@@ -1,12 +1,14 @@
-"""The graphs of `sidelong bench edges`: generated, or read from a file."""
+"""The graphs of `sidelong bench edges` and `graph-layers`: generated, or read from a file."""
 
-from collections.abc import Callable
+import argparse
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from sidelong import nearest_neighbors
 from sidelong._cli import arrays
 
 NEIGHBORS = 16
@@ -22,11 +24,8 @@ class Graph:
 
 
 def _cloud(name: str, positions: Tensor) -> Graph:
-    from scipy.spatial import KDTree  # here, since no other command needs it
-
-    count = min(NEIGHBORS, len(positions))
-    source = torch.as_tensor(KDTree(positions.numpy()).query(positions.numpy(), count, workers=-1)[1]).flatten()
-    return Graph(name, torch.arange(len(positions)).repeat_interleave(count), source, len(positions))
+    source = nearest_neighbors(positions, min(NEIGHBORS, len(positions)))[0]
+    return Graph(name, torch.arange(len(source)).repeat_interleave(source.shape[1]), source.flatten(), len(source))
 
 
 def _random_cloud(name: str, edges: int) -> Graph:
@@ -67,3 +66,14 @@ def read(path: str) -> Graph:
         return _cloud(name, arrays.positions(array, path))
     source, target = index = arrays.edge_index(array, path)
     return Graph(name, target, source, int(index.max()) + 1)
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    what = ".npy files of positions [points, 3 or more] or of indices [2, edges] or [edges, 2], in place of shapes"
+    parser.add_argument("--inputs", nargs="+", type=read, default=[], metavar="FILE", help=what)
+
+
+def chosen(options: argparse.Namespace, usual_edges: int) -> Iterator[Graph]:
+    yield from options.inputs
+    for kind, size in options.shapes or ([] if options.inputs else [(kind, None) for kind in KINDS]):
+        yield generate(kind, size or usual_edges)

@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from itertools import chain
 from types import ModuleType
 from unittest.mock import patch
 
@@ -34,10 +33,7 @@ LARGEST_COPY = 1 << 28  # in bytes. Three sets of it outgrow the caches, so a lo
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, KINDS, PEERS)
-    inputs_help = (
-        ".npy files of positions [points, 3 or more] or of indices [2, edges] or [edges, 2], in place of shapes"
-    )
-    parser.add_argument("--inputs", nargs="+", type=edge_graphs.read, default=[], metavar="FILE", help=inputs_help)
+    edge_graphs.add_inputs(parser)
     work_help = "edge_attention (the default), or the relation and fusion steps of pointops"
     parser.add_argument("--work", choices=["attention", "pointops"], default="attention", help=work_help)
     parser.set_defaults(run=run)
@@ -54,15 +50,13 @@ class EdgeReport(Report):
 
 
 def run(options: argparse.Namespace) -> None:
-    with settings_from(options, "sm80", _kernel_for) as settings:
+    with settings_from(options, "sm80", edge_kernel) as settings:
         report = EdgeReport("edges", settings)
-        shapes = options.shapes or ([] if options.inputs else [(kind, None) for kind in KINDS])
-        generated = (edge_graphs.generate(kind, size or EDGES[settings.device.type]) for kind, size in shapes)
-        for graph in chain(options.inputs, generated):
+        for graph in edge_graphs.chosen(options, EDGES[settings.device.type]):
             report.add(compare(graph, options.work, settings))
 
 
-def _kernel_for(x: Tensor) -> str:
+def edge_kernel(x: Tensor) -> str:
     none = x.new_empty(0, dtype=torch.int64)
     return sidelong.kernel_for(sidelong.edge_softmax, x.new_empty(0), Edges(none, none))
 
@@ -179,7 +173,7 @@ def compare(graph: Graph, work: str, settings: Settings) -> Result:
         "edges": len(graph.target),
         "largest_degree": int(graph.target.bincount().max()),
         "sort_ms": call_ms(sort, device, settings.repeats),
-        "kernel": _kernel_for(grad),
+        "kernel": edge_kernel(grad),
         "floor_ms": floors,
         "contenders": measure_all(measure, settings.peers),
     }

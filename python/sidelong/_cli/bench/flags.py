@@ -22,6 +22,7 @@ def add_flags(
     peers: Iterable[str],
     repeats: int | None = None,
     variants: Iterable[str] = (),
+    only_float32: bool = False,
 ) -> None:
     """A shape is parsed into its kind and its size. Any variants stay on the kind, as `KIND+VARIANT`.
 
@@ -47,8 +48,11 @@ def add_flags(
     peers_help = f"any of {', '.join(peers)} (default: all)"
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, metavar="PEER", help=peers_help)
     add_device(parser)
-    dtype_help = "default: bfloat16 on a GPU, float32 on a CPU"
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help=dtype_help)
+    if only_float32:
+        parser.set_defaults(dtype="float32")
+    else:
+        dtype_help = "default: bfloat16 on a GPU, float32 on a CPU"
+        parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help=dtype_help)
     parser.add_argument("--kernel", default="", help="force one of the kernels that `sidelong info` lists")
     repeats_help = f"timed calls (default: {repeats or '21 on a GPU, 5 on a CPU'})"
     parser.add_argument("--repeats", type=positive, default=repeats, help=repeats_help)

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 import sidelong
-from sidelong._cli.bench.contest import Result, check_results, measure_all
+from sidelong._cli.bench.contest import Result, check_results, measure_all, measure_call
 from sidelong._cli.bench.flags import Settings, add_flags, settings_from
 from sidelong._cli.bench.model_blocks import MODELS, Block, make_block
-from sidelong._cli.bench.report import Report
+from sidelong._cli.bench.report import CallReport
 from sidelong._cli.failures import is_out_of_memory
-from sidelong._cli.measure import call_ms, peak_bytes
 from sidelong.compat import models
 
 TOKENS = {"cuda": (384, 768), "cpu": (96,)}
@@ -21,17 +20,8 @@ REPEATS = 5  # a call takes long enough to be steady
 REFERENCE_ROWS = 32  # the reference is chunked, so that it fits where the plain block does not
 
 
-class BlockReport(Report):
-    headings = ("forward", "peak MB", "both", "peak MB")
-    replays = False
+class BlockReport(CallReport):
     legend = "'both' is forward + backward, and 'before' is the block with its plain PyTorch attention."
-
-    def add(self, case: Result) -> None:
-        def cells(result: Result) -> list[str]:
-            return [self.time(result), f"{result['peak_bytes'] / 1e6:,.0f}"] if "ms" in result else ["-", "-"]
-
-        rows = {name: cells(each["forward"]) + cells(each["both"]) for name, each in case["contenders"].items()}
-        self.record(case, self.headings, rows)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -78,8 +68,7 @@ def compare(model: str, block: Block, tokens: int, settings: Settings) -> Result
             if name == "sidelong":
                 models.install(model)
             error = check_results([x.to(dtype) for x in work()], exact)
-            peak, ms = peak_bytes(work, device), call_ms(work, device, settings.repeats)
-            return {"error": error, "peak_bytes": peak, "ms": ms}
+            return {"error": error} | measure_call(work, device, settings.repeats)
         except (MemoryError, RuntimeError) as failure:
             if not is_out_of_memory(failure):
                 raise

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from itertools import chain
 from pathlib import Path
 
 from rich import box
@@ -94,6 +95,20 @@ class Report:
             if skipped:
                 label = name if len(skipped) == len(passes) else f"{name}, {skipped[0][0]}"
                 self.console.print(Text(f"  not run: {label}: {skipped[0][1]}"))
+
+
+class CallReport(Report):
+    """Each pass's time as an ordinary call, and its peak memory. There is no floor."""
+
+    headings = ("forward", "peak MB", "both", "peak MB")
+    replays = False
+
+    def add(self, case: Result) -> None:
+        def cells(result: Result) -> list[str]:
+            return [self.time(result), f"{result['peak_bytes'] / 1e6:,.0f}"] if "ms" in result else ["-", "-"]
+
+        rows = {name: [*chain(*map(cells, passes.values()))] for name, passes in case["contenders"].items()}
+        self.record(case, self.headings, rows)
 
 
 class StreamingReport(Report):

@@ -12,6 +12,7 @@ from sidelong._cli.bench.report import FORMAT
 TITLES = {
     "before": "Before",
     "bionemo": "BioNeMo",
+    "cdist": "`torch.cdist`",
     "compile": "`torch.compile`",
     "cudnn": "cuDNN",
     "cuequivariance": "cuEquivariance",
@@ -24,6 +25,7 @@ TITLES = {
     "protenix": "Protenix",
     "pyg": "PyG",
     "quack": "QuACK",
+    "scipy": "SciPy",
     "sdpa": "SDPA",
     "turbopairformer": "TurboPairFormer",
     "unfused": "sidelong, then a gate",
