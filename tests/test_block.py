@@ -170,7 +170,7 @@ def test_opcheck_passes_for_every_operator(each_device):
 
     for operator, arguments in calls.items():
         traced = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta)
-        forward = traced and not operator.name().endswith("_backward")  # most have no second derivative
+        forward = traced and not operator.name().endswith(("_backward", "_neighbors"))  # few of these have gradients
         leaves = tree_map_only(torch.Tensor, partial(as_leaf, differentiable=forward), arguments)
         report = torch.library.opcheck(operator, leaves, **({} if traced else {"test_utils": "test_schema"}))
         assert list(report.values()) == ["SUCCESS"] * (4 if traced else 1), operator

@@ -9,7 +9,7 @@ from sidelong._arguments import check_same_device
 from sidelong._library import call, ops
 
 SUMMARY_SIZE = 16  # the elements at the start of the order; the edges' two ends come next
-_BAD_POSITION = 9
+_LINKS, _BAD_POSITION, _UNREAD = 4, 9, 13  # places in `struct Summary`
 _PIECE = 256
 
 Summary = tuple[int, ...]
@@ -36,11 +36,21 @@ def met_bad_index(order: Tensor) -> Tensor:
     return order[_BAD_POSITION] >= 0
 
 
+def is_unread(summary: Summary) -> bool:
+    """Whether the host knows only the sizes. The order may then change under it, as a replay changes it."""
+    return summary[_UNREAD] != 0
+
+
+def may_have_pads(summary: Summary) -> bool:
+    return summary[_LINKS] != summary[0]
+
+
 def unread_summary(shape: tuple[int, ...], num_targets: int, num_sources: int) -> Summary:
     """What the library's `unread_edge_summary` gives, for sizes that may be symbolic."""
     edges, columns = math.prod(shape), shape[1] if len(shape) == 2 else 0
     pieces, hubs = edges // (_PIECE // 2), edges // _PIECE
-    return edges, num_targets, num_sources, columns, 0, pieces, pieces, hubs, hubs, -1, 0, 0, 0, 1, 0, 0
+    links, no_bad_index, unread = 0, (-1, 0, 0, 0), 1
+    return edges, num_targets, num_sources, columns, links, pieces, pieces, hubs, hubs, *no_bad_index, unread, 0, 0
 
 
 @torch.library.custom_op("sidelong::_edge_order", mutates_args=())

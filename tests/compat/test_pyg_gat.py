@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from sidelong import Edges
 from sidelong._cli.measure import peak_bytes
+from sidelong._edge_order import LiveEdges
 from sidelong.compat import pyg as drop_ins
 from sidelong.compat.pyg import calls
 from support.pyg import make_graph, make_pair, pyg
@@ -135,9 +136,10 @@ def test_training_on_forces(each_device, name):
 
 
 @each_layer
-def test_autocast_is_as_close_to_float32_as_pygs(each_device, name):
+@pytest.mark.parametrize("bias", [False, True])
+def test_autocast_is_as_close_to_float32_as_pygs(each_device, name, bias):
     device = each_device.device
-    ours, theirs = make_pair(device, 16, 8, name=name, heads=4, edge_dim=5)
+    ours, theirs = make_pair(device, 16, 8, name=name, heads=4, edge_dim=5, bias=bias)
     arguments = (torch.randn(40, 16, device=device), make_graph(device), torch.randn(800, 5, device=device))
     exact = theirs(*arguments)
     with torch.autocast(device, torch.bfloat16):
@@ -157,6 +159,32 @@ def test_padded_edges_give_the_same_on_both_paths(each_device, name, add_self_lo
     layer.register_edge_update_forward_hook(lambda *_: None)
     assert_close(results_of(*arguments), fused)
     assert calls == {OPERATIONS[name]: 1, "pyg:hooks": 1}
+
+
+@each_layer
+def test_self_loops_follow_edges_that_change_in_place(each_device, name):
+    """As those that were built in a CUDA graph do at each replay."""
+    ours, theirs = make_pair(each_device.device, 6, 4, name=name)
+    x = torch.randn(40, 6, device=each_device.device)
+    edges = LiveEdges.from_edge_index(make_graph(x.device), 40, 40)
+    for _ in range(2):
+        source, target = edge_index = make_graph(x.device)
+        edges.refresh(target, source)
+        assert_close(ours(x, edges), theirs(x, edge_index))
+
+
+@each_layer
+@pytest.mark.parametrize("fill_value", ["mean", 0.5])
+@torch.no_grad()
+def test_a_cuda_graph_takes_new_edges(gpu, name, fill_value):
+    ours, theirs = make_pair("cuda", 6, 4, name=name, edge_dim=5, fill_value=fill_value)
+    x, edge_index, edge_attr = torch.randn(40, 6, device="cuda"), make_graph("cuda"), torch.randn(800, 5, device="cuda")
+    ours(x, edge_index, edge_attr)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = ours(x, edge_index, edge_attr)
+    edge_index.copy_(make_graph("cuda"))
+    graph.replay()
+    assert_close(out, theirs(x, edge_index, edge_attr))
 
 
 def test_a_hook_on_gats_linear_layer_of_the_edges_runs():
@@ -207,6 +235,8 @@ def test_bad_input_is_an_error(name):
     layer, x, edge_index = getattr(drop_ins, name)(6, 4, edge_dim=2), torch.randn(40, 6), make_graph("cpu")
     with pytest.raises(ValueError, match=r"edge_attr must have shape \[800, edge_dim\], got \[799, 2\]"):
         layer(x, edge_index, torch.randn(799, 2))
+    with pytest.raises(ValueError, match="at position"):
+        layer(x[:30], Edges.from_edge_index(edge_index))
     for bad in (40, -2):  # a self loop is no excuse
         edge_index[:, 7] = bad
         with pytest.raises(ValueError, match=f"got {bad} at position 7"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sidelong import Edges
+from sidelong import Edges, record_kernels
 from sidelong.compat.pyg import calls
 from support.pyg import make_graph, make_pair, pyg
 
@@ -61,6 +61,22 @@ def test_pads_reach_no_batch_norm(each_device, add_self_loops, hooked):
     assert edge_index.shape[1] < 40 * 8
     assert_same_results(layers, x, pos, [edges, edge_index])
     assert calls == {"pyg:hooks" if hooked else "edge_softmax_sum": 1}
+
+
+def test_edges_with_no_pads_are_not_sorted_again(each_device):
+    device = each_device.device
+    layers, x, pos = make_layers(device, add_self_loops=False), leaves(device, [40], 6), leaves(device, [40], 3)
+    edges = Edges.from_positions(pos[0], 8)
+    with record_kernels() as kernels:
+        assert_same_results(layers, x, pos, [edges, torch.stack([edges.source, edges.target]).flatten(1)])
+    assert kernels
+    assert not any("sort" in name for name in kernels)
+
+
+def test_edges_with_no_counts_between_two_sets(each_device):
+    device, edge_index = each_device.device, make_graph(each_device.device, 49, 40)
+    layers, graphs = make_layers(device, (6, 6), add_self_loops=False), [Edges.from_edge_index(edge_index), edge_index]
+    assert_same_results(layers, leaves(device, [49, 40], 6), leaves(device, [49, 40], 3), graphs)
 
 
 def test_positions_of_other_points_are_an_error():

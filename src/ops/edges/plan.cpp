@@ -229,7 +229,7 @@ class Planner {
     sum({gradient_of_v(by_target)});
     if (!g_.q && !g_.k) return;
 
-    const Field one{plan_.workspace.reserve<float>(1), DataType::kFloat32, {1, 1, 1}};
+    const Field one{plan_.workspace.reserve<float>(1), DataType::kFloat32, {1, 1, 1}};  // with strides of 0
     fill(one, 1);
     const int joined = std::gcd(heads(), cuda::kOctet);
     const auto sum_into = [&](const Field& gradient, const Walk& walk) {

@@ -116,7 +116,7 @@ def gat_conv(
         target_term, source_term, v, edges, edge_term=edge_term, negative_slope=layer.negative_slope, keep=keep
     )
     count("edge_gat")
-    out = _finish_gat(layer, out, targets)
+    out = _finish_gat(layer, out, targets, layer.att_src)
     if not return_attention_weights:
         return out
     total = gather_rows(target_term, edges.target) + gather_rows(source_term, edges.source)
@@ -142,7 +142,7 @@ def gatv2_conv(
     keep, weight = _dropout_mask(layer, edges), layer.att.squeeze(0)
     out = sidelong.edge_gatv2(q, k, k, weight, edges, edge_key=edge_key, negative_slope=layer.negative_slope, keep=keep)
     count("edge_gatv2")
-    out = _finish_gat(layer, out, targets)
+    out = _finish_gat(layer, out, targets, weight)
     if not return_attention_weights:
         return out
     total = (gather_rows(q.flatten(1), edges.target) + gather_rows(k.flatten(1), edges.source)).unflatten(-1, split)
@@ -185,11 +185,12 @@ def _edge_term(layer: Any, features: Tensor) -> Tensor:
     return nn.functional.linear(features, folded)
 
 
-def _finish_gat(layer: Any, out: Tensor, targets: Tensor | None) -> Tensor:
+def _finish_gat(layer: Any, out: Tensor, targets: Tensor | None, vector: Tensor) -> Tensor:
+    """Under autocast, PyG's result still has the type of the attention's `vector`."""
     out = out.flatten(1) if layer.concat else out.mean(1)
     if layer.res is not None and targets is not None:
         out = out + layer.res(targets)
-    return out if layer.bias is None else out + layer.bias
+    return out.to(torch.promote_types(out.dtype, vector.dtype)) if layer.bias is None else out + layer.bias
 
 
 def _weights_of_gat(
@@ -212,12 +213,13 @@ def point_transformer_conv(layer: Any, x: Features, pos: Features, edge_index: G
     if placed != counts:
         raise ValueError(f"PointTransformerConv: pos must have x's sources and targets {counts}, got {placed}")
     edges = sort_without_pads(edge_index, layer.flow, counts[1], counts[0], layer.add_self_loops)
-    target, source = edges.target, edges.source
+    target, source = edges.target.flatten(), edges.source.flatten()
     delta = layer.pos_nn(gather_rows(target_pos, target) - gather_rows(source_pos, source))
     logits = gather_rows(layer.lin_dst(targets), target) - gather_rows(layer.lin_src(sources), source) + delta
     if layer.attn_nn is not None:
         logits = layer.attn_nn(logits)
     v = layer.lin(sources)
-    out = sidelong.edge_softmax_sum(logits, v[..., None], edges, delta.to(v.dtype).expand(-1, v.shape[1])[..., None])
+    edge_value = delta.to(v.dtype).expand(-1, v.shape[1]).unflatten(0, edges.shape)
+    out = sidelong.edge_softmax_sum(logits.unflatten(0, edges.shape), v[..., None], edges, edge_value[..., None])
     count("edge_softmax_sum")
     return out.squeeze(-1)

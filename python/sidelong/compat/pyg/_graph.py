@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sidelong import Edges, edge_sum
-from sidelong._edge_order import split_edge_index
-from sidelong._edge_sort import cannot_wait
+from sidelong._edge_order import LiveEdges, split_edge_index
+from sidelong._edge_sort import cannot_wait, is_unread, may_have_pads
 from sidelong.compat._edge_cache import edges_for, with_self_loops
 
 Graph = Tensor | Edges
@@ -33,7 +33,8 @@ def as_edge_index(target: Tensor, source: Tensor, flow: str) -> Tensor:
 
 
 def _count_loops(num_targets: int, num_sources: int) -> Any:
-    return torch.sym_min(num_targets, num_sources)  # `min` would tie a compiled program to which is less
+    """Plain `min` would tie an exported program to which is less. The compiler knows that, but not always `sym_min`."""
+    return (min if torch.compiler.is_dynamo_compiling() else torch.sym_min)(num_targets, num_sources)
 
 
 def sort_edges(graph: Graph, flow: str, num_targets: int, num_sources: int, add_self_loops: bool = False) -> Edges:
@@ -44,18 +45,26 @@ def sort_edges(graph: Graph, flow: str, num_targets: int, num_sources: int, add_
         return edges_for(*ends_of(graph, flow), *counts, loops)
     if loops is None:
         return graph
-    if cannot_wait(graph._order):
-        return Edges(*with_self_loops(*graph._ends(), loops), *counts)
+    if cannot_wait(graph._order) or is_unread(graph._summary):
+        return _add_loops(graph, counts, loops)
     known = _looped.setdefault(graph, {})
     if counts not in known:
-        graph.check()
-        known[counts] = Edges(*with_self_loops(*graph._ends(), loops), *counts)
+        known[counts] = _add_loops(graph, counts, loops)
     return known[counts]
+
+
+def _add_loops(graph: Edges, counts: tuple[int, int], loops: int) -> Edges:
+    """Nothing waits for the device, unless the graph was sorted for more nodes and so must be checked again."""
+    ends = with_self_loops(*graph._ends(), loops)
+    if cannot_wait(graph._order) or graph._summary[1] > counts[0] or graph._summary[2] > counts[1]:
+        return Edges(*ends, *counts)
+    return LiveEdges(*ends, *counts)
 
 
 def sort_without_pads(graph: Graph, flow: str, num_targets: int, num_sources: int, add_self_loops: bool) -> Edges:
     """For a layer that runs its user's modules over the edges, where a batch norm would count the pads."""
-    if not add_self_loops and not isinstance(graph, Edges):
+    is_ready = not isinstance(graph, Edges) or (graph.num_targets == num_targets and not may_have_pads(graph._summary))
+    if is_ready and not add_self_loops:
         return sort_edges(graph, flow, num_targets, num_sources)
     target, source = ends_of(graph, flow)
     if add_self_loops:
@@ -82,9 +91,9 @@ def edge_features(name: str, layer: Any, graph: Graph, edges: Edges, edge_attr: 
     if isinstance(fill, str):
         if layer.flow != "source_to_target":  # PyG reduces by row 1 of edge_index, whichever end that is
             target, source = edges._ends()
-            edges = Edges(source, target, edges.num_sources, edges.num_targets)
+            edges = LiveEdges(source, target, edges.num_sources, edges.num_targets)
         return torch.cat([features, _reduce(name, features, edges, fill)[:loops]])
-    fill = torch.as_tensor(1 if fill is None else fill, dtype=features.dtype).to(features.device)
+    fill = fill.to(features) if isinstance(fill, Tensor) else features.new_full((), 1 if fill is None else fill)
     return torch.cat([features, (fill if has_channels else fill[..., None]).expand(loops, features.shape[1])])
 
 
@@ -100,7 +109,8 @@ def _reduce(name: str, features: Tensor, edges: Edges, how: str) -> Tensor:
         start = features.new_full((targets + 1, channels), 1 if how == "mul" else 0)
         return start.scatter_reduce(0, rows, features, REDUCTIONS[how], include_self=False)[1:]
 
-    # A scatter would add atomically. One more channel counts the edges, and they are cut into heads of 8.
+    # A scatter would add atomically. The channels are filled up to heads of 8 with ones, whose sums count the edges.
+    # The edges that do not count get zeros throughout.
     heads = channels // 8 + 1
     terms = torch.nn.functional.pad(features.float(), (0, 8 * heads - channels), value=1.0)
     terms = torch.nn.functional.pad(terms, (0, 0, 0, edges.shape[0] - given)).unflatten(1, (heads, 8))
