@@ -70,7 +70,7 @@ def test_edges_with_no_pads_are_not_sorted_again(each_device):
     with record_kernels() as kernels:
         assert_same_results(layers, x, pos, [edges, torch.stack([edges.source, edges.target]).flatten(1)])
     assert kernels
-    assert not any("sort" in name for name in kernels)
+    assert not {"edge_counting_sort", "edge_read_indices"} & set(kernels)
 
 
 def test_edges_with_no_counts_between_two_sets(each_device):

@@ -109,21 +109,21 @@ Plan plan_nearest_neighbors(const NeighborSearch& search, const Neighbors& out, 
   return plan_with_tree(points, target, [&](auto& plan) { plan.job = job; });
 }
 
-Plan plan_farthest_points(const PointClouds& given, const TensorView& ends, const TensorView& out,
+Plan plan_farthest_points(const PointClouds& points, const TensorView& ends, const TensorView& out,
                           const Context& context) {
   constexpr std::string_view kOperation = "farthest_points";
-  const Device device = given.positions.device;
-  const Clouds points = check_clouds(kOperation, given, device, "positions", "batch");
+  const Device device = points.positions.device;
+  const Clouds clouds = check_clouds(kOperation, points, device, "positions", "batch");
   const auto check_vector = [&](const Argument& argument, const TensorView& tensor) {
     if (tensor.rank != 1 || tensor.shape[0] > kMaxPoints)
       argument.reject("have one axis, of at most " + std::to_string(kMaxPoints), to_string(shape_of(tensor)));
     return argument.has_type({DataType::kInt64});
   };
   check_vector({kOperation, "ends", ends, device}, ends);
-  check_apart(check_vector({kOperation, "out", out, device}, out).is_apart(ends, "ends"), given);
+  check_apart(check_vector({kOperation, "out", out, device}, out).is_apart(ends, "ends"), points);
 
-  const Target target(kOperation, device, context, points.count());
-  return plan_with_tree(points, target, [&](auto& plan) {
+  const Target target(kOperation, device, context, clouds.count());
+  return plan_with_tree(clouds, target, [&](auto& plan) {
     const neighbors::TreeShape& shape = plan.tree.shape;
     neighbors::Sampling job{vector_of(ends), static_cast<std::int64_t*>(out.data), out.shape[0]};
     WorkspaceLayout& workspace = plan.workspace;

@@ -123,7 +123,7 @@ class Walk {
     for (int slot = 0; slot < kFanOut; ++slot) {
       squares[slot] = leaf.square_to(query_.at, slot);
       const bool counts = cloud_.meets(number * kFanOut + slot, 0) & (leaf.index[slot] != excluded_);
-      hopeful |= (counts & (squares[slot] <= square_in(best_.worst())) ? 1U : 0U) << slot;
+      hopeful |= static_cast<unsigned>(counts & (squares[slot] <= square_in(best_.worst()))) << slot;
     }
     while (hopeful != 0) {
       const int slot = highest_bit(hopeful);

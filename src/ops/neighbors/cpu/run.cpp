@@ -11,10 +11,11 @@ namespace {
 template <class Visit>
 void for_each(const Context& context, int count, const Visit& visit) {
   constexpr int kBatch = 256;
-  cpu::for_each_task(context, ceil_div(count, kBatch), [&] [[gnu::flatten]] (std::int64_t batch, int /*worker*/) {
-    const int first = static_cast<int>(batch) * kBatch;
-    for (int i = first; i < std::min(count, first + kBatch); ++i) visit(i);
-  });
+  cpu::for_each_task(context, ceil_div(count, kBatch),
+                     [&](std::int64_t batch, int /*worker*/) __attribute__((flatten)) {
+                       const int first = static_cast<int>(batch) * kBatch;
+                       for (int i = first; i < std::min(count, first + kBatch); ++i) visit(i);
+                     });
 }
 
 // Each thread sorts a run, and then the runs are merged in pairs.
