@@ -10,7 +10,7 @@ import os
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import destroy_process_group
+from torch.distributed import barrier, destroy_process_group
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
 
@@ -57,6 +57,7 @@ def main() -> None:
         whole_loss = loss.full_tensor().item()
         if mesh.get_rank() == 0:
             print(f"step {step}: loss {whole_loss:.5f}, with {len(pair.to_local())} of {LENGTH} rows on this rank")
+    barrier()  # or a Gloo thread may still be freeing a tensor as Python exits, which aborts the process
     destroy_process_group()
 
 

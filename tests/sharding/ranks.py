@@ -24,6 +24,7 @@ CPU = Backend("cpu", "", torch.float32)
 def mesh():
     dist.init_process_group("gloo")
     yield init_device_mesh("cpu", (dist.get_world_size(),))
+    dist.barrier()  # as in examples/triangle_by_rows.py
     dist.destroy_process_group()
 
 
