@@ -157,6 +157,13 @@ def float_sm80(request):
 
 
 @pytest.fixture
+def uncounted():
+    from sidelong.compat.pyg import calls  # here, since it loads PyG
+
+    calls.clear()
+
+
+@pytest.fixture
 def deterministic():
     """Also makes PyTorch fill new memory with NaN, which shows any element that a kernel leaves unwritten."""
     torch.use_deterministic_algorithms(True)

@@ -45,10 +45,15 @@ def may_have_pads(summary: Summary) -> bool:
     return summary[_LINKS] != summary[0]
 
 
+def _most_pieces_and_hubs(edges: int) -> tuple[int, int]:
+    """At each end."""
+    return edges // (_PIECE // 2), edges // _PIECE
+
+
 def unread_summary(shape: tuple[int, ...], num_targets: int, num_sources: int) -> Summary:
     """What the library's `unread_edge_summary` gives, for sizes that may be symbolic."""
     edges, columns = math.prod(shape), shape[1] if len(shape) == 2 else 0
-    pieces, hubs = edges // (_PIECE // 2), edges // _PIECE
+    pieces, hubs = _most_pieces_and_hubs(edges)
     links, no_bad_index, unread = 0, (-1, 0, 0, 0), 1
     return edges, num_targets, num_sources, columns, links, pieces, pieces, hubs, hubs, *no_bad_index, unread, 0, 0
 
@@ -67,5 +72,5 @@ def _empty_order(target: Tensor, source: Tensor, num_targets: int, num_sources: 
     check_same_device("Edges", {"target": target, "source": source})
     edges = target.numel()
     pairs = (edges + 1) // 2 * 4  # two numbers for each edge, in whole groups of four
-    tasks = 2 * (edges // (_PIECE // 2) + edges // _PIECE) + num_targets + num_sources
+    tasks = 2 * sum(_most_pieces_and_hubs(edges)) + num_targets + num_sources
     return target.new_empty(SUMMARY_SIZE + 3 * pairs + 4 * tasks, dtype=torch.int32)

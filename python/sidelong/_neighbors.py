@@ -81,12 +81,18 @@ def farthest_points(positions: Tensor, counts: int | Sequence[int] | Tensor, *, 
     positions = _coordinates(name, "positions", positions.detach(), positions.dtype == torch.float64)
     given: Any = counts.tolist() if hasattr(counts, "tolist") else counts
     if not isinstance(given, Sequence):
-        given = [given] * (1 if batch is None else int(batch.max()) + 1 if batch.numel() > 0 else 0)
+        given = [given] * _count_clouds(batch)
     sizes = [_check_integer(name, "counts", count) for count in given]
     if any(size < 0 for size in sizes) or (batch is None and len(sizes) != 1):
         raise ValueError(f"{name}: counts must have a number from 0 up for each cloud, got {sizes}")
     ends = torch.tensor(list(accumulate(sizes)), dtype=torch.int64, device=positions.device)
     return _sample(positions, batch, ends, sum(sizes), _kernels.forced)
+
+
+def _count_clouds(batch: Tensor | None) -> int:
+    if batch is None:
+        return 1
+    return int(batch.max()) + 1 if batch.numel() > 0 else 0
 
 
 def _check_integer(operation: str, name: str, value: Any) -> int:

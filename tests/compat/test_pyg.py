@@ -10,10 +10,7 @@ from sidelong import Edges
 from sidelong.compat.pyg import TransformerConv, calls
 from support.pyg import make_graph, make_pair, pyg
 
-
-@pytest.fixture(autouse=True)
-def uncounted():
-    calls.clear()
+pytestmark = pytest.mark.usefixtures("uncounted")
 
 
 def results_of(layer, x, edge_index, edge_attr):

@@ -18,9 +18,7 @@ each_layer = pytest.mark.parametrize("name", OPERATIONS)
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
 
 
-@pytest.fixture(autouse=True)
-def uncounted():
-    calls.clear()
+pytestmark = pytest.mark.usefixtures("uncounted")
 
 
 def results_of(layer, x, edge_index, edge_attr=None, **options):

@@ -13,9 +13,7 @@ from support.pyg import installed, make_graph, pyg
 NAMES = ["GATConv", "GATv2Conv", "PointTransformerConv", "TransformerConv"]
 
 
-@pytest.fixture(autouse=True)
-def uncounted():
-    calls.clear()
+pytestmark = pytest.mark.usefixtures("uncounted")
 
 
 @pytest.mark.parametrize(("v2", "operation"), [(False, "edge_gat"), (True, "edge_gatv2")])

@@ -7,10 +7,7 @@ from sidelong import Edges, record_kernels
 from sidelong.compat.pyg import calls
 from support.pyg import make_graph, make_pair, pyg
 
-
-@pytest.fixture(autouse=True)
-def uncounted():
-    calls.clear()
+pytestmark = pytest.mark.usefixtures("uncounted")
 
 
 def make_layers(device, channels=6, **options):

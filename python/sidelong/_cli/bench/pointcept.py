@@ -1,8 +1,7 @@
 """`sidelong bench pointcept`."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -59,11 +58,9 @@ def run(options: argparse.Namespace) -> None:
             report.add(compare(f"{version}, {cloud}", make_model(version), positions, settings))
 
 
-@contextmanager
-def running_on(device: torch.device) -> Iterator[None]:
+def running_on(device: torch.device) -> AbstractContextManager[object]:
     """V1 makes its offsets with `torch.cuda.IntTensor`, whatever the device."""
-    with patch.object(torch.cuda, "IntTensor", partial(torch.tensor, dtype=torch.int32, device=device), create=True):
-        yield
+    return patch.object(torch.cuda, "IntTensor", partial(torch.tensor, dtype=torch.int32, device=device), create=True)
 
 
 def make_model(version: str, **options: Any) -> torch.nn.Module:

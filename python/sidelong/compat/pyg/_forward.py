@@ -98,15 +98,14 @@ def gat_conv(
     edges = sort_edges(edge_index, layer.flow, num_targets, num_sources, layer.add_self_loops)
     of_source, of_target = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin, layer.lin)
     v = of_source(sources)
-    if targets is sources and of_target is of_source:
+    if targets is None:
+        (source_term,) = _dot_each_head(v, layer.att_src)
+        target_term = source_term.new_zeros(num_targets, layer.heads)
+    elif targets is sources and of_target is of_source:
         source_term, target_term = _dot_each_head(v, layer.att_src, layer.att_dst)
     else:
         (source_term,) = _dot_each_head(v, layer.att_src)
-        (target_term,) = (
-            (source_term.new_zeros(num_targets, layer.heads),)
-            if targets is None
-            else _dot_each_head(of_target(targets), layer.att_dst)
-        )
+        (target_term,) = _dot_each_head(of_target(targets), layer.att_dst)
 
     edge_term = None
     if edge_attr is not None and layer.lin_edge is not None:
@@ -152,11 +151,13 @@ def gatv2_conv(
 
 def _count_nodes(sources: Tensor, targets: Tensor | None, graph: Graph, size: Size) -> tuple[int, int]:
     """The sources and the targets."""
-    stated = size[1] if size is not None else graph.num_targets if isinstance(graph, Edges) else None
-    counts = (
-        sources.shape[0],
-        targets.shape[0] if targets is not None else sources.shape[0] if stated is None else stated,
-    )
+    if targets is not None:
+        num_targets: int | None = targets.shape[0]
+    elif size is not None:
+        num_targets = size[1]
+    else:
+        num_targets = graph.num_targets if isinstance(graph, Edges) else None
+    counts = (sources.shape[0], sources.shape[0] if num_targets is None else num_targets)
     if size is not None and any(
         given is not None and given != found for given, found in zip(size, counts, strict=True)
     ):
@@ -201,8 +202,9 @@ def _weights_of_gat(
     weights = (weights if keep is None else weights * keep).to(dtype)
     if not layer.add_self_loops:
         return graph, weights
-    is_real = edges.target >= 0
-    return as_edge_index(edges.target, edges.source, layer.flow)[:, is_real], weights[is_real]
+    target = edges.target
+    is_real = target >= 0
+    return as_edge_index(target, edges.source, layer.flow)[:, is_real], weights[is_real]
 
 
 def point_transformer_conv(layer: Any, x: Features, pos: Features, edge_index: Graph) -> Tensor:
