@@ -9,18 +9,20 @@ import sidelong
 from support import Backend, relay
 from support.layers import LAYERS, check, make_inputs, results, run
 
-# The fused kernels of both passes.
-MULTIPLICATION = [f"multiplication_{end}{which}" for end in ("front", "tail") for which in ("", "_backward")]
-ATTENTION = [f"attention_{end}{which}" for end in ("front", "tail") for which in ("", "_backward")]
-FUSED = {
-    "outgoing": MULTIPLICATION,
-    "incoming": MULTIPLICATION,
-    "starting": ATTENTION,
-    "ending": ATTENTION,
-    "swiglu": ["swiglu_transition", "swiglu_transition_backward"],
-    "relu": ["relu_transition", "relu_transition_backward"],
-    "bias": ATTENTION[:2],
-}
+
+def fused_kernels(layer, width):
+    """Of both passes."""
+    if layer == "bias":
+        return {"attention_front", "project_backward"}
+    if layer in ("starting", "ending"):
+        return {"attention_front", "project_output", "attention_tail_backward", "project_backward"}
+    if layer in ("outgoing", "incoming"):
+        own = {f"multiplication_{end}{which}" for end in ("front", "tail") for which in ("", "_backward")}
+        return own | ({"project_backward"} if width > 128 else set())
+    own = {f"{layer}_transition", f"{layer}_transition_backward"}
+    return own | ({"project_output", "project_backward"} if width > 128 else set())
+
+
 CPU = Backend("cpu", "", torch.bfloat16)
 
 
@@ -47,7 +49,7 @@ def test_models_calls_are_fused(layer, capability, width, z_type):
     if layer != "bias":
         inputs |= {"residual": True, "dropout_scale": torch.ones(2, 3, 1, 1 if z_type == torch.float32 else width)}
     family = "sm90" if capability == 90 else "sm80"
-    expected = {f"{name}<{family}, bfloat16, {width}>" for name in FUSED[layer]}
+    expected = {f"{name}<{family}, bfloat16, {width}>" for name in fused_kernels(layer, width)}
     assert planned_kernels(layer, inputs, capability, torch.bfloat16) == expected
 
 
@@ -86,17 +88,43 @@ def test_kernel_for_names_what_runs(gpu, layer, width, sizes):
     path = "rows" if (gpu.kernel, width) == ("sm80", 256) else gpu.kernel
     assert run(KernelFor(), layer, **inputs) == path
     assert {name.partition("<")[0] for name in kernels if f"<{path}," in name} == set(
-        FUSED[layer] if path != "rows" else ()
+        fused_kernels(layer, width) if path != "rows" else ()
     )
 
 
 @pytest.mark.parametrize("width", [64, 128, 256])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_several_tiles_for_each_block_and_several_strips(gpu, layer, width):
+def test_several_tiles_for_each_block(gpu, layer, width):
     inputs = make_inputs(gpu, layer, n=141, width=width, batch=(9,), z_type=torch.float32, heads=width // 32)
     if layer != "bias":
         inputs |= {"residual": True, "dropout_scale": gpu.chance(0.75, 9, 1, 141, width) / 0.75}
     check(layer, inputs, autocast=gpu.dtype)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("layer", "width", "copies"),
+    [("incoming", 128, 150), ("outgoing", 256, 80), ("ending", 128, 700), ("swiglu", 128, 60), ("outgoing", 96, 200)],
+)
+def test_several_strips(gpu, layer, width, copies):
+    """Copies of one input give copies of its results, and multiples of its weights' gradients."""
+    inputs = make_inputs(gpu, layer, n=71, width=width, batch=(1,), biases=True) | {"residual": True}
+    one, grad = results(layer, inputs)
+    inputs["z"] = inputs["z"].repeat(copies, 1, 1, 1)
+    with sidelong.record_kernels() as kernels:
+        many, _ = results(layer, inputs, grad=grad.expand_as(inputs["z"]))
+    last_of_a_strip = ("project_backward", "multiplication_front_backward", "swiglu_transition_b", "normalize_backward")
+    assert any(sum(name.startswith(last) for name in kernels) > 1 for last in last_of_a_strip)
+    for name, x in many.items():
+        expected = one[name].expand_as(x) if name in ("out", "z") else copies * one[name]
+        assert (x - expected).norm(dtype=torch.float32) < 4e-3 * expected.norm(dtype=torch.float32), name
+
+
+@pytest.mark.parametrize("shape", [(700, 3, 1), (5, 70, 3), (2, 3, 100)])
+@pytest.mark.parametrize("joins", [False, True])
+def test_transition_of_short_rows(gpu, shape, joins):
+    inputs = make_inputs(gpu, "swiglu", width=64) | {"z": gpu.randn(*shape, 64), "mask": gpu.chance(0.8, *shape)}
+    check("swiglu", inputs | {"dropout_scale": gpu.randn(*(shape if joins else (shape[0], 1, shape[2])), 64)})
 
 
 def test_gradient_of_a_sum_stays_fused(gpu):

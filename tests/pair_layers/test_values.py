@@ -29,10 +29,11 @@ def test_lengths(each_device, layer, n):
 
 
 @pytest.mark.parametrize(
-    ("width", "hidden"), [(5, 6), (20, 44), (64, 128), (64, None), (128, None), (256, None), (384, 64)]
+    ("width", "hidden"), [(5, 22), (20, 44), (64, 128), (64, None), (128, None), (256, None), (384, 64)]
 )
 @pytest.mark.parametrize("layer", LAYERS)
 def test_widths(layer_backend, layer, width, hidden):
+    """In a norm over fewer hidden channels, a few nearly constant pairs make most of either side's rounding error."""
     check(layer, make_inputs(layer_backend, layer, n=13, width=width, hidden=hidden, biases=width % 3 == 2))
 
 

@@ -3,7 +3,9 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <cute/arch/copy_sm90_desc.hpp>
+#include <span>
 
 #include "core/strided.h"
 #include "cuda/arch/mbarrier.cuh"
@@ -18,7 +20,12 @@ struct Box {
   int channels;  // 16, 32 or 64
 };
 
-CUtensorMap make_tensor_map(const Strided<5>& tensor, const Box& box);
+// For any five axes of 16-bit elements, with the box's extent along each. The last is 16, 32 or 64.
+CUtensorMap make_tensor_map(const Strided<5>& tensor, std::span<const int, 5> extents);
+
+inline CUtensorMap make_tensor_map(const Strided<5>& tensor, const Box& box) {
+  return make_tensor_map(tensor, std::array{1, box.rows, 1, box.tokens, box.channels});
+}
 
 // What is copied under `once` is the first to leave L2.
 SIDELONG_DEVICE std::uint64_t cache_policy(bool once) {
@@ -26,13 +33,18 @@ SIDELONG_DEVICE std::uint64_t cache_policy(bool once) {
   return static_cast<std::uint64_t>(once ? CacheHintSm90::EVICT_FIRST : CacheHintSm90::EVICT_NORMAL);
 }
 
-SIDELONG_DEVICE void load_box(SharedAddress to, const CUtensorMap& map, int batch, int row, int head, int token,
-                              Barrier done, bool once = false) {
+SIDELONG_DEVICE void load_box(SharedAddress to, const CUtensorMap& map, const int (&at)[5], Barrier done,
+                              bool once = false) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-      "l"(&map), "r"(token), "r"(head), "r"(row), "r"(batch), "r"(done.at), "l"(cache_policy(once))
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
+      "l"(&map), "r"(at[4]), "r"(at[3]), "r"(at[2]), "r"(at[1]), "r"(at[0]), "r"(done.at), "l"(cache_policy(once))
       : "memory");
+}
+
+SIDELONG_DEVICE void load_box(SharedAddress to, const CUtensorMap& map, int batch, int row, int head, int token,
+                              Barrier done, bool once = false) {
+  load_box(to, map, {batch, row, head, token, 0}, done, once);
 }
 
 SIDELONG_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

@@ -18,6 +18,9 @@ struct Operand {
   static SIDELONG_DEVICE Operand at(SharedAddress address) { return {__shfl_sync(kFullWarp, address >> 4, 0)}; }
   SIDELONG_DEVICE Operand operator+(unsigned bytes) const { return {low + (bytes >> 4)}; }
 
+  // For a tile that is read transposed, and whose columns are more than one swizzled line: the step between those.
+  SIDELONG_DEVICE Operand with_column_step(unsigned bytes) const { return {low + (bytes >> 4 << 16)}; }
+
   // GroupBytes is the step from eight tokens to the next eight; SwizzleBytes is 0, 32, 64 or 128.
   template <int GroupBytes, int SwizzleBytes>
   SIDELONG_DEVICE std::uint64_t descriptor() const {
@@ -53,16 +56,20 @@ template <class T, int Columns>
 struct Instructions;
 
 // CUTLASS has a class for each width. Add a line here for another.
-#define SIDELONG_WGMMA(T, Columns, Types)                                                   \
-  template <>                                                                               \
-  struct Instructions<T, Columns> {                                                         \
-    using FromShared = gmma::MMA_64x##Columns##x16_F32##Types##_SS<Major::K, Major::K>;     \
-    using FromRegisters = gmma::MMA_64x##Columns##x16_F32##Types##_RS<Major::K, Major::MN>; \
+#define SIDELONG_WGMMA(T, Columns, Types)                                                            \
+  template <>                                                                                        \
+  struct Instructions<T, Columns> {                                                                  \
+    using FromShared = gmma::MMA_64x##Columns##x16_F32##Types##_SS<Major::K, Major::K>;              \
+    using FromSharedTransposed = gmma::MMA_64x##Columns##x16_F32##Types##_SS<Major::MN, Major::MN>;  \
+    using FromRegisters = gmma::MMA_64x##Columns##x16_F32##Types##_RS<Major::K, Major::MN>;          \
+    using FromRegistersTransposed = gmma::MMA_64x##Columns##x16_F32##Types##_RS<Major::K, Major::K>; \
   };
 #define SIDELONG_WGMMA_WIDTH(Columns) SIDELONG_WGMMA(Half, Columns, F16F16) SIDELONG_WGMMA(BFloat16, Columns, BF16BF16)
+SIDELONG_WGMMA_WIDTH(8)
 SIDELONG_WGMMA_WIDTH(16)
 SIDELONG_WGMMA_WIDTH(32)
 SIDELONG_WGMMA_WIDTH(64)
+SIDELONG_WGMMA_WIDTH(128)
 #undef SIDELONG_WGMMA_WIDTH
 #undef SIDELONG_WGMMA
 
@@ -88,6 +95,20 @@ template <class T, int N>
 SIDELONG_DEVICE void wgmma(float (&sum)[N], bool accumulate, const std::uint32_t* a, std::uint64_t b) {
   detail::issue<typename detail::Instructions<T, 2 * N>::FromRegisters>(sum, accumulate, std::make_index_sequence<N>(),
                                                                         a[0], a[1], a[2], a[3], b);
+}
+
+// sum += a^T b, for descriptors of [16][64] and [16][2 N] tiles.
+template <class T, int N>
+SIDELONG_DEVICE void wgmma_transposed(float (&sum)[N], std::uint64_t a, std::uint64_t b) {
+  detail::issue<typename detail::Instructions<T, 2 * N>::FromSharedTransposed>(sum, true, std::make_index_sequence<N>(),
+                                                                               a, b);
+}
+
+// sum += a b^T, for a [64][16] tile in registers and the descriptor of a [2 N][16] one.
+template <class T, int N>
+SIDELONG_DEVICE void wgmma_transposed(float (&sum)[N], const std::uint32_t* a, std::uint64_t b) {
+  detail::issue<typename detail::Instructions<T, 2 * N>::FromRegistersTransposed>(
+      sum, true, std::make_index_sequence<N>(), a[0], a[1], a[2], a[3], b);
 }
 
 }  // namespace sidelong::cuda

@@ -33,8 +33,8 @@ void front(const Plan& plan, const Strip& strip, const Matrix& projected, const 
 void front_backward(const Plan& plan, const Strip& strip, const Matrix& grad_projected, const PairTensor& grad_bias) {
   const Strip::Source tokens{kTokens, strip.own_rows(grad_projected)}, bias{bias_span(plan), strip_bias(plan, strip)};
   if (plan.is_fused()) {
-    strip.run(AttentionFrontBackward{strip.fused(plan.front_sheets()), tokens.grad, grad_bias, bias.grad,
-                                     strip.normed_if_needed()});
+    strip.run(ProjectBackward{
+        strip.fused(plan.last_sheets()), {tokens.grad}, grad_bias, bias.grad, strip.normed_if_needed()});
     return grad_projected ? strip.add_input_gradients({tokens, bias}) : strip.add_input_gradients({bias});
   }
   if (plan.problem.input.needs_sums()) strip.normalize();
@@ -44,8 +44,10 @@ void front_backward(const Plan& plan, const Strip& strip, const Matrix& grad_pro
 
 void tail(const Plan& plan, const Strip& strip) {
   const Matrix attended = strip.own_rows(plan.attention.attended);
-  if (plan.is_fused()) return strip.run(AttentionTail{strip.fused(plan.tail_sheets()), attended});
-  strip.finish(strip.project_hidden(attended));
+  if (!plan.is_fused()) return strip.finish(strip.project_hidden(attended));
+  ProjectOutput step{strip.fused(plan.tail_sheets()), attended};
+  step.mask = {};  // it hides keys, and no update
+  strip.run(step);
 }
 
 void tail_backward(const Plan& plan, const Strip& strip) {
@@ -60,12 +62,12 @@ void tail_backward(const Plan& plan, const Strip& strip) {
     if (grad_attended) strip.multiply(update.values, strip.output_weights(), grad_attended);
   }
   // Only its column of ones is read. That is wasteful, but few models give this output a bias.
-  if (p.output.needs_bias_sums()) strip.normalize();
+  if (p.output.needs_bias_sums() && !plan.has_own_sums()) strip.normalize();
   strip.add_output_gradient(update.values, strip.own_rows(plan.attention.attended));
 }
 
 void run_core(const Plan& plan, Executor& executor, const Band& band) {
-  executor.run(plan_core(plan, band), {plan.core_workspace, plan.core_bytes});
+  executor.run(plan_core(plan, band), {plan.scratch, plan.core_bytes});
 }
 
 // A row attends within itself, under the whole bias. So once that is made, each band of z may be overwritten.

@@ -98,10 +98,10 @@ void front_backward(const Plan& plan, const Strip& strip) {
   const Matrix grad_a = strip.own_columns(plan.grad_planes.a), grad_b = strip.own_columns(plan.grad_planes.b);
   const Strip::Source output_gate{{kOutputGate, kOutputGate}, strip.own_rows(plan.grad_output_gate)};
   if (plan.is_fused()) {
-    const Matrix grad = strip.rows(plan.buffers.projected, 4 * plan.problem.hidden());
+    const Matrix grad = strip.grad_projected_if_needed(4 * plan.problem.hidden());
     strip.run(MultiplicationFrontBackward{
-        strip.fused(plan.front_sheets()), {grad_a, grad_b}, output_gate.grad, grad, strip.normed_if_needed()});
-    return strip.add_input_gradients({{{kA, kB}, grad}, output_gate});
+        strip.fused_front(), {grad_a, grad_b}, output_gate.grad, grad, strip.normed_if_needed()});
+    return strip.end_fused_front({{{kA, kB}, grad}, output_gate});
   }
   strip.normalize(true);
   strip.project_to_planes({kAGate, kBGate}, projected_planes(plan, strip, {kAGate, kBGate}));

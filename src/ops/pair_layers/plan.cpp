@@ -7,7 +7,7 @@
 #include "cuda/rows/alignment.h"
 #include "ops/pair_layers/attention_core.h"
 #include "ops/pair_layers/fused/fits.h"
-#include "ops/pair_layers/fused/steps.h"
+#include "ops/pair_layers/sm90/weight_sums.h"
 
 namespace sidelong::layers {
 namespace {
@@ -20,10 +20,11 @@ constexpr int kMostBandRows = 1024;
 // A CPU's strip should stay in L2, yet be long enough for the library's packing of the weights not to matter. Its
 // planes' stride must not be a power of two, or a column of them would fall into one set of the cache.
 constexpr int kCpuStripPairs = 576;
-// A GPU's should fill the device for longer than its launches take. In place, it is also at most a share of the pairs.
-constexpr int kGpuStripPairs = 1 << 15, kFewestGpuStripPairs = 1 << 13, kStripsInPlace = 32;
-// A fused kernel's strip is all the pairs, unless it has temporaries. Then it is this many tiles for each thread block.
-constexpr int kFusedStripTiles = 6;
+// A GPU's is as long as its temporaries allow, since each strip costs launches and the sums' parts. In place, they are
+// also at most a share of z, unless the strip would then not fill the device. The TMA counts its pairs in 32 bits.
+constexpr std::int64_t kGpuStripBytes = std::int64_t{768} << 20;
+constexpr std::int64_t kFewestGpuStripPairs = 1 << 13, kMostGpuStripPairs = 1 << 30;
+constexpr int kShareInPlace = 5;
 constexpr int kStripMultiple = kPlaneMultiple * kPlaneMultiple;
 
 // `count` in the fewest equal parts of at most `most`, each a multiple of `multiple`.
@@ -40,16 +41,50 @@ std::int64_t one_strip(const Problem& p) {
 // Most fused forward passes keep all their temporaries in registers.
 bool needs_strip_buffers(const Plan& plan) {
   const Problem& p = plan.problem;
-  return !plan.is_fused() || p.is_backward || (p.kind == Kind::kTransition && p.width() > kWidestInRegisters);
+  return !plan.is_fused() || p.is_backward || (p.kind == Kind::kTransition && !fits_in_registers(p));
 }
 
-std::int64_t fused_strip_pairs(const Plan& plan, const Hardware& hardware) {
+// Sets `buffers` and `worker_bytes`, for strips of so many pairs.
+void lay_out_strip_buffers(Plan& plan, std::int64_t pairs) {
   const Problem& p = plan.problem;
-  const std::int64_t all = one_strip(p);
-  if (!needs_strip_buffers(plan)) return all;
-  const TileShape shape = tile_shape(plan.family, p.width(), p.kind == Kind::kTransition);
-  const int wave = round_up(shape.pairs() * shape.blocks_together * hardware.multiprocessors, kStripMultiple);
-  return std::min(all, even_part(whole_band(p).pairs(), wave * (p.is_in_place ? 1 : kFusedStripTiles), wave));
+  plan.worker_bytes = 0;
+  if (!needs_strip_buffers(plan)) return;
+  const auto take = [&](std::int64_t bytes) {
+    return std::exchange(plan.worker_bytes, plan.worker_bytes + round_up(bytes, kWorkspaceAlignment));
+  };
+  const auto channels = [&](std::int64_t count) {
+    return take(pairs * round_up(count, kColumnMultiple) * size_of(p.product_type));
+  };
+  const bool is_attention = p.kind == Kind::kAttention;  // its projections and their result are whole tensors
+  StripBuffers& buffers = plan.buffers;
+  buffers.hidden = channels(is_attention ? 0 : p.hidden() + plan.ones_columns);
+  if (plan.is_fused() && !p.is_backward) return;
+  buffers.update = channels(p.output.rows);
+  // A triangle layer's fused tail is done before its front starts, so they share their room. But the library takes the
+  // ones for attention's output bias from `normed`.
+  const bool shares = plan.is_fused() && (p.kind == Kind::kMultiplication || (is_attention && plan.has_own_sums()));
+  const std::size_t tail_bytes = shares ? std::exchange(plan.worker_bytes, 0) : 0;
+  buffers.normed = channels(p.input.ones_column() + (plan.has_own_sums() ? 0 : kColumnMultiple));
+  buffers.projected = channels(is_attention                      ? p.heads()
+                               : p.kind == Kind::kMultiplication ? std::max(4 * p.hidden(), p.width())
+                                                                 : p.input.rows);
+  plan.worker_bytes = std::max(plan.worker_bytes, tail_bytes);
+  if (!plan.is_fused()) {
+    buffers.mask = take(pairs * size_of(DataType::kFloat32));
+    for (std::size_t& grad : buffers.grads) grad = channels(p.grad_z ? p.width() : 0);
+  }
+  buffers.partial = take(std::max(p.input.sums.count(), p.output.sums.count()) * size_of(plan.partial_type));
+}
+
+std::int64_t gpu_strip_pairs(Plan& plan) {
+  const Problem& p = plan.problem;
+  constexpr int kProbe = kWorkspaceAlignment;
+  lay_out_strip_buffers(plan, kProbe);
+  const std::int64_t bytes_a_pair = static_cast<std::int64_t>(plan.worker_bytes) / kProbe;
+  if (bytes_a_pair == 0) return std::min(one_strip(p), kMostGpuStripPairs);
+  const std::int64_t share = p.z.count() * size_of(p.product_type) / kShareInPlace;
+  const std::int64_t most = (p.is_in_place ? std::min(share, kGpuStripBytes) : kGpuStripBytes) / bytes_a_pair;
+  return even_part(plan.band_at(0).pairs(), std::max(most, kFewestGpuStripPairs), kStripMultiple);
 }
 
 void divide(Plan& plan, const Hardware& hardware) {
@@ -60,12 +95,8 @@ void divide(Plan& plan, const Hardware& hardware) {
     const std::int64_t most = p.is_in_place ? ceil_div(whole.rows, kBandsInPlace) : kMostBandRows;
     plan.band_rows = std::min(whole.rows, even_part(whole.rows, most, kPlaneMultiple));
   }
-  if (plan.is_fused()) {
-    plan.strip_pairs = fused_strip_pairs(plan, hardware);
-  } else if (is_gpu(hardware.family)) {
-    const std::int64_t share = p.is_in_place ? whole.pairs() / kStripsInPlace : kGpuStripPairs;
-    const std::int64_t most = std::clamp<std::int64_t>(share, kFewestGpuStripPairs, kGpuStripPairs);
-    plan.strip_pairs = even_part(plan.band_at(0).pairs(), most, kStripMultiple);
+  if (is_gpu(hardware.family)) {
+    plan.strip_pairs = gpu_strip_pairs(plan);
   } else {
     plan.strip_pairs = std::min<std::int64_t>(kCpuStripPairs, one_strip(p));
     plan.workers = cpu::count_workers(hardware.threads, ceil_div(whole.pairs(), kCpuStripPairs));
@@ -76,37 +107,17 @@ Matrix reserve(Plan& plan, DataType type, std::int64_t rows, std::int64_t column
   return row_major(plan.workspace.reserve<std::byte>(rows * columns * size_of(type)), type, rows, columns);
 }
 
-void reserve_stack(Plan& plan, Stack& stack) {
+void reserve_stack(Plan& plan, Stack& stack, const Hardware& hardware) {
   if (stack.count == 0) return;
   const std::int64_t columns = stack.ones_column() + kColumnMultiple;
   stack.folded = reserve(plan, plan.problem.product_type, stack.rows, columns);
   // A fused kernel reads whole panels of the bias.
   stack.bias = row_of(reserve(plan, DataType::kFloat32, 1, round_up(stack.rows, kPanel)), 0);
   if (stack.needs_sums()) {
-    stack.sums = rows_of(reserve(plan, DataType::kFloat32, plan.workers * stack.rows, columns), 0, stack.rows);
+    const std::int64_t pairs = std::min(plan.strip_pairs, whole_band(plan.problem).pairs());
+    stack.parts = plan.has_own_sums() ? SumsShape(stack).parts(pairs, hardware.multiprocessors) : plan.workers;
+    stack.sums = rows_of(reserve(plan, DataType::kFloat32, stack.parts * stack.rows, columns), 0, stack.rows);
   }
-}
-
-void reserve_strip_buffers(Plan& plan) {
-  const Problem& p = plan.problem;
-  const auto take = [&](std::int64_t bytes) {
-    return std::exchange(plan.worker_bytes, plan.worker_bytes + round_up(bytes, kWorkspaceAlignment));
-  };
-  const auto channels = [&](std::int64_t count) {
-    return take(plan.strip_pairs * round_up(count, kColumnMultiple) * size_of(p.product_type));
-  };
-  const bool is_attention = p.kind == Kind::kAttention;  // its projections and their result are whole tensors
-  StripBuffers& buffers = plan.buffers;
-  buffers.normed = channels(p.input.ones_column() + kColumnMultiple);
-  buffers.mask = take(plan.strip_pairs * size_of(DataType::kFloat32));
-  buffers.projected = channels(is_attention                      ? p.heads()
-                               : p.kind == Kind::kMultiplication ? std::max(4 * p.hidden(), p.width())
-                                                                 : p.input.rows);
-  buffers.hidden = channels(is_attention ? 0 : p.hidden() + kColumnMultiple);
-  buffers.update = channels(p.output.rows);
-  for (std::size_t& grad : buffers.grads) grad = channels(p.grad_z && !plan.is_fused() ? p.width() : 0);
-  buffers.partial = take(std::max(p.input.sums.count(), p.output.sums.count()) * size_of(plan.partial_type));
-  plan.worker_memory = plan.workspace.reserve<std::byte>(plan.workers * static_cast<std::int64_t>(plan.worker_bytes));
 }
 
 void reserve_planes(Plan& plan) {
@@ -135,7 +146,6 @@ void reserve_attention(Plan& plan) {
   for (std::int64_t row = 0; p.z && row < p.z.shape[1]; row += plan.band_rows) {
     plan.core_bytes = std::max(plan.core_bytes, plan_core(plan, plan.band_at(row)).workspace_bytes());
   }
-  plan.core_workspace = plan.workspace.reserve<std::byte>(static_cast<std::int64_t>(plan.core_bytes));
 }
 
 }  // namespace
@@ -157,14 +167,16 @@ Plan plan(const Problem& problem, const Target& target) {
   // Forcing sm90 would only make the core refuse what sm80 can run.
   if (hardware.is_forced && hardware.family != Family::kSm90) plan.context.kernel = name_of(hardware.family);
   if (is_gpu(hardware.family)) {
-    plan.ones_columns = cuda::kOctet;  // aligned for cuBLAS, and all that a fused kernel writes
+    plan.ones_columns =
+        plan.has_own_sums() ? 0 : cuda::kOctet;  // aligned for cuBLAS, and all that a fused kernel writes
   } else {
     plan.partial_type = problem.product_type;
   }
+  if (plan.is_fused() && problem.kind == Kind::kTransition) lengthen_rows(plan.problem);
   divide(plan, hardware);
-  reserve_stack(plan, plan.problem.input);
-  reserve_stack(plan, plan.problem.output);
-  if (needs_strip_buffers(plan)) reserve_strip_buffers(plan);
+  reserve_stack(plan, plan.problem.input, hardware);
+  reserve_stack(plan, plan.problem.output, hardware);
+  lay_out_strip_buffers(plan, plan.strip_pairs + (plan.is_fused() ? kTilePairs : 0));
   if (plan.is_fused()) {
     plan.sheets = order_sheets(problem);
     const int count = static_cast<int>(plan.sheets.sources.size());
@@ -172,6 +184,8 @@ Plan plan(const Problem& problem, const Target& target) {
   }
   if (problem.kind == Kind::kMultiplication) reserve_planes(plan);
   if (problem.kind == Kind::kAttention) reserve_attention(plan);
+  const std::size_t scratch_bytes = std::max(plan.workers * plan.worker_bytes, plan.core_bytes);
+  plan.scratch = plan.workspace.reserve<std::byte>(static_cast<std::int64_t>(scratch_bytes));
   return plan;
 }
 
@@ -183,7 +197,7 @@ void locate(Plan& plan, const Scratch& scratch) {
   for (AttentionTensors* tensors : {&plan.attention, &plan.grad_attention}) {
     scratch.locate(tensors->projected, tensors->attended, tensors->bias);
   }
-  scratch.locate(plan.worker_memory, plan.grad_output_gate, plan.core_workspace, plan.packed);
+  scratch.locate(plan.scratch, plan.grad_output_gate, plan.packed);
 }
 
 }  // namespace sidelong::layers

@@ -28,11 +28,11 @@ struct Plan {
   std::int64_t strip_pairs = 0;
   int workers = 1;  // each takes every so-manieth strip through all its kernels
 
-  // How many columns of [n | 1], from the 1 on, the products take.
+  // How many columns of [n | 1], from the 1 on, the library's products take.
   int ones_columns = 1;
   DataType partial_type = DataType::kFloat32;
 
-  std::byte* worker_memory = nullptr;
+  std::byte* scratch = nullptr;  // the workers' buffers, and between their strips the attention core's workspace
   std::size_t worker_bytes = 0;
   StripBuffers buffers{};
 
@@ -42,7 +42,6 @@ struct Plan {
 
   // Attention. Without `saved`, only the bias has room for more than one band.
   AttentionTensors attention{}, grad_attention{};
-  std::byte* core_workspace = nullptr;
   std::size_t core_bytes = 0;
 
   // The fused kernels' weights.
@@ -51,7 +50,13 @@ struct Plan {
 
   bool is_fused() const { return family == Family::kSm80 || family == Family::kSm90; }
   Sheets front_sheets() const { return packed.part(0, sheets.in_front); }
-  Sheets tail_sheets() const { return packed.part(sheets.in_front, packed.count - sheets.in_front); }
+  Sheets tail_sheets() const { return packed.part(sheets.in_front, sheets.in_tail); }
+  Sheets last_sheets() const {
+    const int first = sheets.in_front + sheets.in_tail;
+    return packed.part(first, packed.count - first);
+  }
+  // Whether WeightSums makes the stacks' sums, in place of the library.
+  bool has_own_sums() const { return family == Family::kSm90; }
 
   // The band that starts at a row.
   Band band_at(std::int64_t first_row) const;

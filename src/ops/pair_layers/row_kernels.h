@@ -119,6 +119,13 @@ SIDELONG_HOST_DEVICE void apply(const Add& step, std::int64_t row, const Team& t
   along(team, sum.shape[0], [&](std::int64_t c) { Team::store(sum, c, Team::load(before, c) + Team::load(term, c)); });
 }
 
+template <class Team>
+SIDELONG_HOST_DEVICE void apply(const AddParts& step, std::int64_t column, const Team& team) {
+  const auto part = [&](std::int64_t row) { return Team::load(row_of(step.parts, row), column); };
+  const auto total = sum_down(team, step.parts.shape[0], part);
+  if (team.member == 0) Team::store(row_of(step.parts, 0), column, total);
+}
+
 // The norms.
 
 // Of a row, as floats, or of some columns, as vectors. The first element is taken off before the mean is found, so

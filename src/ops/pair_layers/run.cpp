@@ -21,6 +21,9 @@ class Launcher final : public Executor {
     target_.run([]<Family>() {},
                 [&](const auto& queue) { launch(step, plan_.family, plan_.problem.product_type, queue); });
   }
+  void run(const WeightSums& step) override {
+    target_.run([]<Family>() {}, [&](const auto& queue) { launch(step, queue); });
+  }
   void run(const sidelong::Plan& core, Workspace workspace) override { core.run(workspace); }
   void multiply(const TensorView& a, const TensorView& b, const TensorView& c) override {
     target_.context().matrix_product(a, b, c);
@@ -42,6 +45,7 @@ class Lister final : public Executor {
     names.emplace_back(std::visit([](const auto& each) { return each.kName; }, step));
   }
   void run(const Pack& step) override { names.emplace_back(step.kName); }
+  void run(const WeightSums& step) override { names.emplace_back(step.kName); }
   void run(const FusedStep& step) override {
     const std::string_view name = std::visit([](const auto& each) { return each.kName; }, step);
     const Problem& p = plan_.problem;
@@ -66,9 +70,8 @@ class Lister final : public Executor {
 void unfold(const Plan& plan, const Stack& stack, Executor& executor) {
   if (!stack.needs_sums()) return;
   if (!plan.problem.z) executor.run(Add{.before = {}, .term = {}, .sum = stack.sums});
-  for (int worker = 1; worker < plan.workers; ++worker) {
-    executor.run(Add{stack.sums, rows_of(stack.sums, worker * stack.rows, stack.rows), stack.sums});
-  }
+  if (stack.parts > 1)
+    executor.run(AddParts{row_major(stack.sums.data, stack.sums.type, stack.parts, stack.sums.count())});
   executor.run(Unfold{stack});
   if (stack.norm.grad_weight || stack.norm.grad_bias) executor.run(UnfoldNorm{stack});
 }
@@ -76,12 +79,13 @@ void unfold(const Plan& plan, const Stack& stack, Executor& executor) {
 void run_pass(const Plan& plan, Executor& executor) {
   const Problem& p = plan.problem;
   if (p.z) {
-    executor.run(Fold{p.input});
-    if (p.output.count != 0) executor.run(Fold{p.output});
-    if (plan.packed.count != 0) {
-      Pack pack{p.input.folded, p.output.folded, plan.packed, {}};
+    if (plan.is_fused()) {
+      Pack pack{p.input, p.output, plan.packed, {}};
       std::ranges::copy(plan.sheets.sources, pack.sources);
       executor.run(pack);
+    } else {
+      executor.run(Fold{p.input});
+      if (p.output.count != 0) executor.run(Fold{p.output});
     }
     constexpr std::array kPasses = {run_multiplication, run_attention, run_transition, run_pair_bias};
     kPasses.at(static_cast<std::size_t>(p.kind))(plan, executor);

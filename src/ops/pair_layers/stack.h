@@ -49,7 +49,8 @@ struct Stack {
   // In the workspace.
   Matrix folded{};  // [rows, ones_column() + kColumnMultiple], in the products' type
   Line bias{};      // W h + b again, in float32
-  Matrix sums{};    // [G | s] in float32, like `folded`. Each worker has one, and the first gets the total.
+  Matrix sums{};    // [G | s] in float32, like `folded`
+  int parts = 1;    // so many such matrices follow each other, for shares of the pairs; the first gets the total
 
   SIDELONG_HOST_DEVICE std::int64_t ones_column() const { return round_up(width, kColumnMultiple); }
 

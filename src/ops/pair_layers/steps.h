@@ -11,102 +11,120 @@
 
 namespace sidelong::layers {
 
-// How a step divides.
-struct Division {
-  enum class Task : std::uint8_t {
-    kRow,        // its members take turns along a row
-    kSummedRow,  // the same, and they add up their parts
-    kColumns,    // a vector's worth of columns; its members take turns down them, and add up their parts
-  };
+enum class Task : std::uint8_t {
+  kRow,        // a team's members take turns along a row
+  kSummedRow,  // the same, and they add up their parts
+  kColumns,    // a vector's worth of columns; the members take turns down them, and add up their parts
+};
 
-  Task task;
+// What a step's tasks divide.
+struct Division {
   std::int64_t rows, columns;
 };
 
 // Writes a stack's `folded` and `bias`.
 struct Fold {
   static constexpr std::string_view kName = "fold_weights";
+  static constexpr Task kTask = Task::kSummedRow;
   Stack stack;
 
-  Division division() const { return {Division::Task::kSummedRow, stack.rows, stack.folded.shape[1]}; }
+  Division division() const { return {stack.rows, stack.folded.shape[1]}; }
 };
 
 // From a stack's `sums` to the gradients of its projections.
 struct Unfold {
   static constexpr std::string_view kName = "unfold_gradients";
+  static constexpr Task kTask = Task::kRow;
   Stack stack;
 
-  Division division() const { return {Division::Task::kRow, stack.rows, stack.width}; }
+  Division division() const { return {stack.rows, stack.width}; }
 };
 
 // The same to those of its norm.
 struct UnfoldNorm {
   static constexpr std::string_view kName = "unfold_norm_gradients";
+  static constexpr Task kTask = Task::kColumns;
   Stack stack;
 
-  Division division() const { return {Division::Task::kColumns, stack.rows, stack.width}; }
+  Division division() const { return {stack.rows, stack.width}; }
 };
 
 // sum = before + term. Either may be absent.
 struct Add {
   static constexpr std::string_view kName = "add";
+  static constexpr Task kTask = Task::kRow;
   Matrix before, term, sum;
 
-  Division division() const { return {Division::Task::kRow, sum.shape[0], sum.shape[1]}; }
+  Division division() const { return {sum.shape[0], sum.shape[1]}; }
+};
+
+// The first row becomes the sum of all.
+struct AddParts {
+  static constexpr std::string_view kName = "add_parts";
+  static constexpr Task kTask = Task::kColumns;
+  Matrix parts;
+
+  Division division() const { return {parts.shape[0], parts.shape[1]}; }
 };
 
 // Writes [n | 1] of stack.h, which is all zeros at a pad, and gathers the mask.
 struct Normalize {
   static constexpr std::string_view kName = "normalize";
+  static constexpr Task kTask = Task::kSummedRow;
   Pairs pairs;
   Normalization how;
   PairTensor z, mask;
   Matrix normed;
   Line gathered_mask;
 
-  Division division() const { return {Division::Task::kSummedRow, pairs.count(), z.shape[3]}; }
+  Division division() const { return {pairs.count(), z.shape[3]}; }
 };
 
 // grad_z = `residual`, if that is present, plus the gradient through the norm of the sum of `grads`.
 struct NormalizeBackward {
   static constexpr std::string_view kName = "normalize_backward";
+  static constexpr Task kTask = Task::kSummedRow;
   Pairs pairs;
   Normalization how;
   PairTensor z, residual, grad_z;
   Matrix grads[2];
 
-  Division division() const { return {Division::Task::kSummedRow, pairs.count(), z.shape[3]}; }
+  Division division() const { return {pairs.count(), z.shape[3]}; }
 };
 
 struct NormalizePlanes {
   static constexpr std::string_view kName = "normalize_planes";
+  static constexpr Task kTask = Task::kColumns;
   Normalization how;
   Matrix y, normed;
 
-  Division division() const { return {Division::Task::kColumns, y.shape[0], y.shape[1]}; }
+  Division division() const { return {y.shape[0], y.shape[1]}; }
 };
 
 struct NormalizePlanesBackward {
   static constexpr std::string_view kName = "normalize_planes_backward";
+  static constexpr Task kTask = Task::kColumns;
   Normalization how;
   Matrix y, grad_normed, grad_y;
 
-  Division division() const { return {Division::Task::kColumns, y.shape[0], y.shape[1]}; }
+  Division division() const { return {y.shape[0], y.shape[1]}; }
 };
 
 // gated = values * sigmoid(gates) * mask, as planes.
 struct GatePlanes {
   static constexpr std::string_view kName = "gate_planes";
+  static constexpr Task kTask = Task::kRow;
   Matrix values, gates;
   Line mask;
   Matrix gated;
 
-  Division division() const { return {Division::Task::kRow, gates.shape[0], gates.shape[1]}; }
+  Division division() const { return {gates.shape[0], gates.shape[1]}; }
 };
 
 // The gradients replace `gates` and `values`. It needs no values, since it has `gated`.
 struct GatePlanesBackward {
   static constexpr std::string_view kName = "gate_planes_backward";
+  static constexpr Task kTask = Task::kRow;
   GatePlanes forward;
   Matrix grad_gated;
 
@@ -116,14 +134,16 @@ struct GatePlanesBackward {
 // hidden = values * silu(gates), or relu(values) if there are no gates.
 struct Activate {
   static constexpr std::string_view kName = "activate";
+  static constexpr Task kTask = Task::kRow;
   Matrix values, gates, hidden;
 
-  Division division() const { return {Division::Task::kRow, values.shape[0], values.shape[1]}; }
+  Division division() const { return {values.shape[0], values.shape[1]}; }
 };
 
 // `hidden` comes in as its own gradient, and leaves as its value. The gradients replace `values` and `gates`.
 struct ActivateBackward {
   static constexpr std::string_view kName = "activate_backward";
+  static constexpr Task kTask = Task::kRow;
   Activate forward;
 
   Division division() const { return forward.division(); }
@@ -139,27 +159,29 @@ struct Update {
 // out = the update, plus `residual` if that is present.
 struct Finish {
   static constexpr std::string_view kName = "finish";
+  static constexpr Task kTask = Task::kRow;
   Pairs pairs;
   Update update;
   PairTensor residual, out;
 
-  Division division() const { return {Division::Task::kRow, pairs.count(), update.values.shape[1]}; }
+  Division division() const { return {pairs.count(), update.values.shape[1]}; }
 };
 
 // The values' gradient replaces them. Only the gates' gradient reads them.
 struct FinishBackward {
   static constexpr std::string_view kName = "finish_backward";
+  static constexpr Task kTask = Task::kRow;
   Pairs pairs;
   Update update;
   PairTensor grad_out;
   Matrix grad_gates;
 
-  Division division() const { return {Division::Task::kRow, pairs.count(), update.values.shape[1]}; }
+  Division division() const { return {pairs.count(), update.values.shape[1]}; }
 };
 
-using Step =
-    std::variant<Fold, Unfold, UnfoldNorm, Add, Normalize, NormalizeBackward, NormalizePlanes, NormalizePlanesBackward,
-                 GatePlanes, GatePlanesBackward, Activate, ActivateBackward, Finish, FinishBackward>;
+using Step = std::variant<Fold, Unfold, UnfoldNorm, Add, AddParts, Normalize, NormalizeBackward, NormalizePlanes,
+                          NormalizePlanesBackward, GatePlanes, GatePlanesBackward, Activate, ActivateBackward, Finish,
+                          FinishBackward>;
 
 // On the calling thread.
 template <Family Level>

@@ -5,6 +5,13 @@
 #include "cpu/parallel.h"
 
 namespace sidelong::layers {
+namespace {
+
+Matrix second_grad(std::initializer_list<Strip::Source> sources) {
+  return sources.size() > 1 ? std::data(sources)[1].grad : Matrix{};
+}
+
+}  // namespace
 
 void Strip::multiply(const Matrix& a, const Matrix& b, const Matrix& c) const {
   const Device device = plan_.problem.device;
@@ -76,8 +83,14 @@ void Strip::add_to_sums(const Stack& stack, Span span, std::int64_t first_column
   run(Add{is_first_ ? Matrix{} : sums, partial, sums});
 }
 
+void Strip::add_own_sums(const Stack& stack, const Matrix& grad, const Matrix& more, const Matrix& input) const {
+  if (stack.needs_sums())
+    executor_.run(WeightSums{SumsShape(stack), {grad, more}, input, stack.sums, stack.parts, is_first_});
+}
+
 void Strip::add_output_gradient(const Matrix& grad, const Matrix& hidden) const {
   const Problem& p = plan_.problem;
+  if (plan_.has_own_sums()) return add_own_sums(p.output, grad, {}, hidden);
   if (!p.output.needs_sums()) return;
   const bool has_ones = hidden.shape[1] > p.hidden();
   if (has_ones || p.output.needs_weight_sums()) add_to_sums(p.output, {0, 0}, 0, grad, hidden);
@@ -90,6 +103,7 @@ void Strip::add_output_gradient(const Matrix& grad, const Matrix& hidden) const 
 // One product for each run of projections that are not frozen.
 void Strip::add_input_gradients(std::initializer_list<Source> sources) const {
   const Stack& input = plan_.problem.input;
+  if (plan_.has_own_sums()) return add_own_sums(input, sources.begin()->grad, second_grad(sources), normed());
   for (const auto& [span, grad] : sources) {
     for (int first = span.first; first <= span.last; ++first) {
       if (!input.needs_sums(input.projections[first])) continue;
@@ -118,12 +132,12 @@ void Strip::pass_back(std::initializer_list<Source> sources) const {
 Fused Strip::fused(const Sheets& weights) const {
   const Problem& p = plan_.problem;
   const PairTensor& residual = p.is_backward ? p.grad_out : p.z;
-  return {.pairs = pairs,
+  return {.tiles = Tiling(p.z, band_, pairs),
           .weights = weights,
           .how = p.normalization,
           .hidden = static_cast<int>(p.hidden()),
-          .input_bias = static_cast<const float*>(p.input.bias.data),
-          .output_bias = static_cast<const float*>(p.output.bias.data),
+          .input_bias = p.input.bias,
+          .output_bias = p.output.bias,
           .z = p.z,
           .mask = p.mask,
           .dropout_scale = p.dropout_scale,
@@ -133,16 +147,39 @@ Fused Strip::fused(const Sheets& weights) const {
           .residual = p.residual ? residual : PairTensor{}};
 }
 
+Fused Strip::fused_front() const {
+  Fused step = fused(plan_.front_sheets());
+  if (!fits_in_registers(plan_.problem)) step.grad_z = {};
+  return step;
+}
+
+void Strip::end_fused_front(std::initializer_list<Source> sources) const {
+  if (plan_.problem.grad_z && !fits_in_registers(plan_.problem)) {
+    run(ProjectBackward{fused(plan_.last_sheets()), {sources.begin()->grad, second_grad(sources)}, {}, {}, {}});
+  }
+  add_input_gradients(sources);
+}
+
+Matrix Strip::grad_projected_if_needed(std::int64_t channels) const {
+  const Problem& p = plan_.problem;
+  return present_if(p.input.needs_sums() || (p.grad_z && !fits_in_registers(p)),
+                    rows(plan_.buffers.projected, channels));
+}
+
 Matrix Strip::normed_if_needed() const { return present_if(plan_.problem.input.needs_sums(), normed()); }
 
 void for_each_strip(const Plan& plan, Executor& executor, const Band& band,
                     const std::function<void(const Strip&)>& visit) {
   const std::int64_t size = plan.strip_pairs;
   const int workers = cpu::count_workers(plan.workers, (band.pairs() + size - 1) / size);
+  const auto start = [&](std::int64_t pair) {
+    if (pair >= band.pairs()) return band.pairs();
+    return plan.is_fused() ? tile_start(band, pair) : pair;
+  };
   executor.share(workers, [&](int worker) {
     for (std::int64_t first = worker * size; first < band.pairs(); first += workers * size) {
-      const Pairs pairs(plan.problem.z, band, first, std::min(size, band.pairs() - first));
-      visit(Strip(plan, executor, pairs, worker, first == worker * size));
+      const Pairs pairs(plan.problem.z, band, start(first), start(first + size) - start(first));
+      visit(Strip(plan, executor, band, pairs, worker, first == worker * size));
     }
   });
 }

@@ -9,8 +9,8 @@ namespace sidelong::layers {
 
 class Strip {
  public:
-  Strip(const Plan& plan, Executor& executor, const Pairs& pairs, int worker, bool is_first)
-      : pairs(pairs), plan_(plan), executor_(executor), worker_(worker), is_first_(is_first) {}
+  Strip(const Plan& plan, Executor& executor, const Band& band, const Pairs& pairs, int worker, bool is_first)
+      : pairs(pairs), plan_(plan), executor_(executor), band_(band), worker_(worker), is_first_(is_first) {}
 
   void run(const Step& step) const { executor_.run(step); }
   void run(const FusedStep& step) const { executor_.run(step); }
@@ -52,21 +52,28 @@ class Strip {
   void add_input_gradients(std::initializer_list<Source> sources) const;
   void pass_back(std::initializer_list<Source> sources) const;
 
-  // What a fused kernel with these weights takes.
+  // What a fused kernel with these weights takes. That of a front has no `grad_z` if ProjectBackward is to write that.
   Fused fused(const Sheets& weights) const;
-  // Where a fused kernel leaves normed(); absent if no product will read that.
+  Fused fused_front() const;
+  // After such a front, for the same sources: the gradient of z if that is still to do, and the input stack's sums.
+  void end_fused_front(std::initializer_list<Source> sources) const;
+  // Where a fused kernel leaves the input stack's gradients; absent if nothing will read them.
+  Matrix grad_projected_if_needed(std::int64_t channels) const;
+  // Where it leaves normed(); absent if no product will read that.
   Matrix normed_if_needed() const;
 
   const Pairs pairs;
 
  private:
-  void* address(std::size_t buffer) const { return plan_.worker_memory + worker_ * plan_.worker_bytes + buffer; }
+  void* address(std::size_t buffer) const { return plan_.scratch + worker_ * plan_.worker_bytes + buffer; }
   Matrix input_weights(Span span) const;
+  void add_own_sums(const Stack& stack, const Matrix& grad, const Matrix& more, const Matrix& input) const;
   void add_to_sums(const Stack& stack, Span span, std::int64_t first_column, const Matrix& grad,
                    const Matrix& input) const;
 
   const Plan& plan_;
   Executor& executor_;
+  const Band& band_;
   int worker_;
   bool is_first_;  // of its worker, whose sums are still unwritten
 };

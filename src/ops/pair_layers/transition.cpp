@@ -6,17 +6,23 @@ namespace sidelong::layers {
 namespace {
 
 template <bool Gated>
-void run_fused(const Plan& plan, const Strip& strip) {
+void fused_forward(const Plan& plan, const Strip& strip) {
   const Problem& p = plan.problem;
-  const Fused common = strip.fused(plan.packed);
-  const Matrix activated = strip.rows(plan.buffers.hidden, p.hidden());
-  if (!p.is_backward) return strip.run(TransitionForward<Gated>{common, activated});
-  const Matrix grad_projected = strip.rows(plan.buffers.projected, p.input.rows);
+  const Matrix activated = present_if(!fits_in_registers(p), strip.rows(plan.buffers.hidden, p.hidden()));
+  strip.run(TransitionForward<Gated>{strip.fused(plan.front_sheets()), activated});
+  if (!fits_in_registers(p)) strip.run(ProjectOutput{strip.fused(plan.tail_sheets()), activated});
+}
+
+template <bool Gated>
+void fused_backward(const Plan& plan, const Strip& strip) {
+  const Problem& p = plan.problem;
+  // The library takes the ones for the output's bias from the normed z.
+  const Matrix normed = present_if(p.input.needs_sums() || p.output.needs_bias_sums(), strip.normed());
+  const Matrix activated = present_if(p.output.needs_sums(), strip.rows(plan.buffers.hidden, p.hidden()));
+  const Matrix grad_projected = strip.grad_projected_if_needed(p.input.rows);
   const Matrix grad_update = present_if(p.output.needs_sums(), strip.blank_update().values);
-  strip.run(TransitionBackward<Gated>{common, grad_projected,
-                                      present_if(p.input.needs_sums() || p.output.needs_bias_sums(), strip.normed()),
-                                      present_if(p.output.needs_weight_sums(), activated), grad_update});
-  strip.add_input_gradients({{{kHidden, p.input.count - 1}, grad_projected}});
+  strip.run(TransitionBackward<Gated>{strip.fused_front(), grad_projected, normed, activated, grad_update});
+  strip.end_fused_front({{{kHidden, p.input.count - 1}, grad_projected}});
   strip.add_output_gradient(grad_update, activated);
 }
 
@@ -52,8 +58,9 @@ void run_rows(const Plan& plan, const Strip& strip) {
 
 template <bool Gated>
 void run_strips(const Plan& plan, Executor& executor) {
+  const auto fused = plan.problem.is_backward ? fused_backward<Gated> : fused_forward<Gated>;
   for_each_strip(plan, executor, whole_band(plan.problem),
-                 [&](const Strip& strip) { (plan.is_fused() ? run_fused<Gated> : run_rows<Gated>)(plan, strip); });
+                 [&](const Strip& strip) { (plan.is_fused() ? fused : run_rows<Gated>)(plan, strip); });
 }
 
 }  // namespace

@@ -50,6 +50,7 @@ class Contender(NamedTuple):
     function: Callable[[Tensor], Tensor]
     parameters: Sequence[Tensor]  # in the order of the workload's
     draws_dropout: bool = False  # then it is checked without any
+    skips_padding: bool = False  # then only its real pairs are checked
 
 
 def ours(workload: Workload) -> Contender:
@@ -155,9 +156,71 @@ def miniworld(workload: Workload, implementation: str = "miniworld") -> Contende
     return Contender(run, parameters, draws_dropout=True)
 
 
+def _bionemo_weights(layer: Any) -> dict[str, Tensor]:
+    """By BioNeMo's names. It joins the maps that read one input."""
+    own = layer.state_dict()
+    if isinstance(layer, nn.TriangleMultiplication):
+        norms = {"norm_in": "norm_in", "norm_out": "norm_out"}
+        maps = {"p_in": "a b", "g_in": "a_gate b_gate", "p_out": "output", "g_out": "output_gate"}
+    elif isinstance(layer, nn.TriangleAttention):
+        norms = {"layer_norm": "norm"}
+        maps = {"mha.in_proj": "query key value gate", "pair_bias_proj": "pair_bias", "mha.o_proj": "output"}
+    else:
+        norms, maps = {"norm": "norm"}, {"fused_fc2_fc1": "hidden gate", "fc3": "output"}
+    weights = {f"{name}.{part}": own[f"{norm}.{part}"] for name, norm in norms.items() for part in ("weight", "bias")}
+    return weights | {
+        f"{name}.weight": torch.cat([own[f"{each}.weight"] for each in joined.split()]) for name, joined in maps.items()
+    }
+
+
+def bionemo(workload: Workload) -> Contender:
+    """Its own modules, as its Pairformer calls them, with bfloat16 weights that it folds once."""
+    nodes, transition = (import_module(f"bionemo_ir._torch.layers.{name}") for name in ("triangle_nodes", "transition"))
+    backends = import_module("bionemo_ir._torch.attention_backend")
+    if isinstance(workload.module, nn.PairBias):
+        raise NotImplementedError("it has no such layer")
+    if workload.dropout:
+        raise NotImplementedError("it has no backward pass")
+    dtype, width = torch.bfloat16, len(workload.layers[0].output.weight)
+    backend = backends.auto_select_triangle_attention_backend(dtype)
+    mask = (workload.real[:, :, None] & workload.real[:, None]).to(dtype)
+    masks = backends.precompute_pair_masks(backend, mask, dtype=dtype)
+    lengths = {"starting": masks.mask_bias, "ending": masks.mask_bias_transposed}
+    metadata = nodes.TriangleMultiplicationMetadata(-1, *lengths.values())
+    buffers: dict[str, Any] = {}
+
+    def make(layer: Any) -> Callable[..., Tensor]:
+        if isinstance(layer, nn.TriangleMultiplication):
+            kind = nodes.TriangleMultiplicationNodeType[layer.options["direction"].upper()]
+            module = nodes.TriangleMultiplicationNode(
+                dim=width, multiplication_type=kind, dtype=dtype, high_precision=False, pad_tokens=True
+            )
+            arguments = {"mask": mask, "trimul_metadata": metadata}
+        elif isinstance(layer, nn.TriangleAttention):
+            node, heads = layer.options["node"], len(layer.pair_bias.weight)
+            kind, dim = nodes.TriangleAttentionNodeType[node.upper()], len(layer.query.weight) // heads
+            module = nodes.TriangleAttentionNode(width, dim, heads, kind, dtype=dtype, attn_backend=backend)
+            arguments = {"mask": mask, "mask_bias": lengths[node], "buffers": buffers}
+        else:
+            module, arguments = transition.Transition(width, len(layer.hidden.weight), dtype=dtype), {}
+        module.to(mask.device).eval().load_state_dict(_bionemo_weights(layer))
+        return partial(module, residual=True, **arguments)
+
+    theirs = [make(layer) for layer in workload.layers]
+
+    def run(z: Tensor) -> Tensor:
+        with torch.autocast(z.device.type, enabled=False):
+            for module in theirs:
+                z = module(z)
+        return z
+
+    return Contender(run, [], skips_padding=True)
+
+
 CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     "sidelong": ours,
     "miniworld": miniworld,
+    "bionemo": bionemo,
     "cuequivariance": cuequivariance,
     "compile": compiled,
     "eager": eager,

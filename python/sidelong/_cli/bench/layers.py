@@ -127,18 +127,21 @@ def compare(name: str, tokens: int, settings: Settings) -> Result:
 
         return work
 
-    def rounded(found: Sequence[Tensor]) -> list[Tensor]:
-        return [found[0].to(dtype), *found[1:]]  # the tolerance is the products' type's
-
     def measure(name: str, which: str) -> Result:
         """Forward is inference, and so has no dropout."""
         dropout = DROPOUT if which == "both" else 0.0
         contender, checked = CONTENDERS[name](replace(workload, dropout=dropout)), None
         if contender.draws_dropout and dropout:
             checked, dropout = make_work(CONTENDERS[name](workload), which), 0.0
-        expected = exact(dropout)[: None if which == "both" else 1]
+        kept = int(real.sum()) if contender.skips_padding else None
+
+        def compared(results: Sequence[Tensor], rounding: torch.dtype = dtype) -> list[Tensor]:
+            """The tolerance is that of the first one's type."""
+            return [results[0][:, :kept, :kept].to(rounding), *results[1:]]
+
+        expected = compared(exact(dropout)[: None if which == "both" else 1], torch.float32)
         work = make_work(contender, which)
-        result = measure_pass(work, expected, floors[which], settings.repeats, select=rounded, checked=checked)
+        result = measure_pass(work, expected, floors[which], settings.repeats, select=compared, checked=checked)
         return result | ({"extra_bytes": result["peak_bytes"]} if inplace and name == "sidelong" else {})
 
     with autocast():

@@ -136,9 +136,9 @@ struct Thread {
 template <class AnyStep>
 [[gnu::flatten]] void run_tasks(const AnyStep step) {
   const Division division = step.division();
-  const bool by_columns = division.task == Division::Task::kColumns;
-  const std::int64_t end = by_columns ? division.columns : division.rows;
-  for (std::int64_t task = 0; task < end; task += by_columns ? Thread::kLanes : 1) apply(step, task, Thread{});
+  constexpr bool kByColumns = AnyStep::kTask == Task::kColumns;
+  const std::int64_t end = kByColumns ? division.columns : division.rows;
+  for (std::int64_t task = 0; task < end; task += kByColumns ? Thread::kLanes : 1) apply(step, task, Thread{});
 }
 
 }  // namespace

@@ -1,16 +1,19 @@
 #include "ops/pair_layers/fused/fits.h"
 
 #include <algorithm>
-#include <limits>
+#include <array>
+#include <utility>
 
 #include "ops/pair_layers/fused/steps.h"
 
 namespace sidelong::layers {
 namespace {
 
+constexpr std::int64_t kLongestAxis = 1 << 30;  // the kernels count in 32 bits
+
 bool has_fused_sizes(const Problem& p, const Hardware& hardware) {
   if (p.width() != 64 && p.width() != 128 && (p.width() != 256 || !hardware.has_wgmma)) return false;
-  if (std::ranges::max(p.z.shape) > std::numeric_limits<int>::max()) return false;
+  if (std::ranges::max(p.z.shape) > kLongestAxis) return false;
   if (p.kind == Kind::kPairBias) return p.input.rows <= kMostFusedHeads;
   if (p.kind == Kind::kMultiplication) return p.hidden() == p.width() && p.product_type == DataType::kBFloat16;
   if (p.kind == Kind::kAttention && p.heads() > kMostFusedHeads) return false;
@@ -21,7 +24,8 @@ bool has_fused_sizes(const Problem& p, const Hardware& hardware) {
 bool has_vector_rows(const PairTensor& t, DataType product_type) {
   const auto bits =
       reinterpret_cast<std::intptr_t>(t.data) | (t.stride[0] | t.stride[1] | t.stride[2]) * size_of(t.type);
-  return !t || ((t.type == product_type || t.type == DataType::kFloat32) && t.stride[3] == 1 && bits % 16 == 0);
+  return !t ||
+         ((t.type == product_type || t.type == DataType::kFloat32) && t.stride[3] == 1 && bits % 16 == 0 && bits > 0);
 }
 
 }  // namespace
@@ -31,6 +35,19 @@ bool fits_fused_kernels(const Problem& p, const Hardware& hardware) {
   const auto fits = [&](const PairTensor& tensor) { return has_vector_rows(tensor, p.product_type); };
   return fits(p.z) && fits(p.grad_z) && (p.dropout_scale.stride[3] == 0 || fits(p.dropout_scale)) &&
          (p.kind == Kind::kPairBias || (fits(p.out) && fits(p.grad_out)));
+}
+
+void lengthen_rows(Problem& p) {
+  const std::array tensors = {&p.z, &p.mask, &p.dropout_scale, &p.out, &p.grad_out, &p.grad_z};
+  for (const int axis : {1, 0}) {
+    const std::int64_t rows = p.z.shape[axis], columns = p.z.shape[2];
+    const auto joins = [&](const PairTensor* t) { return columns == 1 || t->stride[axis] == columns * t->stride[2]; };
+    if (rows == 1 || rows * columns > kLongestAxis || !std::ranges::all_of(tensors, joins)) continue;
+    for (PairTensor* t : tensors) {
+      if (columns == 1) t->stride[2] = t->stride[axis];
+      t->shape[2] *= std::exchange(t->shape[axis], 1);
+    }
+  }
 }
 
 }  // namespace sidelong::layers

@@ -10,4 +10,8 @@ namespace sidelong::layers {
 // do.
 bool fits_fused_kernels(const Problem& problem, const Hardware& hardware);
 
+// A tile lies within a row, and the transition does not care where rows end. So this joins them, wherever all the
+// tensors allow it.
+void lengthen_rows(Problem& problem);
+
 }  // namespace sidelong::layers

@@ -16,10 +16,16 @@ SIDELONG_DEVICE int gate_rows(int which) {
   return (which == 0 ? kAGate : kBGate) * P * kPanel;
 }
 
+template <class List>
+constexpr void list_inputs(const MultiplicationFront& step, List& list) {
+  list.rows(step.z);
+}
+
 template <int P, class T, class Engine>
 SIDELONG_DEVICE void apply(const MultiplicationFront& step, const WarpTile<T>& tile, Engine& engine) {
-  const Normed<T, P> x(step, tile);
-  const float mask[] = {tile.factor(step.mask, 0), tile.factor(step.mask, 1)};
+  const Factors factors(tile, step.mask);
+  const Normed<T, P> x(step, tile, engine);
+  const float2 mask = factors.values();
 #pragma unroll 1
   for (int which = 0; which < 2; ++which) {
     if (!step.planes[which]) continue;
@@ -27,10 +33,10 @@ SIDELONG_DEVICE void apply(const MultiplicationFront& step, const WarpTile<T>& t
 #pragma unroll 1
     for (int first = 0; first < P * kPanel; first += kUnit) {
       PanelSums sums;  // a unit of values, then their gates
-      start_panel(sums, step.input_bias, value_rows<P>(which) + first, gate_rows<P>(which) + first);
+      start_panel(sums, engine.input_bias, value_rows<P>(which) + first, gate_rows<P>(which) + first);
       engine.multiply(sums, x.panels);
 #pragma unroll
-      for (int i = 0; i < kUnitFloats; ++i) sums[i] *= cuda::sigmoid(sums[kUnitFloats + i]) * mask[side_of(i)];
+      for (int i = 0; i < kUnitFloats; ++i) sums[i] *= cuda::sigmoid(sums[kUnitFloats + i]) * side_for(mask, i);
       std::uint32_t words[kUnitWords];
       round_units<T>(words, sums);
       planes.store(words, first);
@@ -43,71 +49,67 @@ SIDELONG_DEVICE void apply(const MultiplicationFront& step, const WarpTile<T>& t
 template <class T, int P, class Engine>
 SIDELONG_DEVICE void project_output_gates(PanelWords (&gates)[P], const Fused& step, const WarpTile<T>& tile,
                                           Engine& engine) {
-  const Normed<T, P> x(step, tile);
+  const Normed<T, P> x(step, tile, engine);
 #pragma unroll
   for (int p = 0; p < P; ++p) {
     PanelSums sums;
-    start_panel(sums, step.input_bias, (kOutputGate * P + p) * kPanel);
+    start_panel(sums, engine.input_bias, (kOutputGate * P + p) * kPanel);
     engine.multiply(sums, x.panels);
     round_units<T, 2>(gates[p], sums);
   }
 }
 
+template <class List>
+constexpr void list_inputs(const MultiplicationTail& step, List& list) {
+  list.rows(step.z), list.planes(step.y), list_finish(step, list);
+}
+
 template <int P, class T, class Engine>
 SIDELONG_DEVICE void apply(const MultiplicationTail& step, const WarpTile<T>& tile, Engine& engine) {
-  tile.planes(step.y).prefetch(P * kPanel);
+  const UpdateScale<T> scale(step, tile);
   PanelWords gates[P];
   project_output_gates(gates, step, tile, engine);
-  const Normed<T, P> y(tile.planes(step.y), step.how);
-  const UpdateScale<T> scale(step, tile);
-  const Output<T> output(step, tile, step.out);
+  const Normed<T, P> y(tile.planes(step.y), step.how, engine);
 #pragma unroll
   for (int p = 0; p < P; ++p) {
     PanelSums update;
-    start_panel(update, step.output_bias, p * kPanel);
+    start_panel(update, engine.output_bias, p * kPanel);
     engine.multiply(update, y.panels);
 #pragma unroll
     for (int i = 0; i < 2 * kUnitFloats; ++i) update[i] *= cuda::sigmoid(widened<T>(gates[p], i));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      scale.apply(update + half * kUnitFloats, p * kPanel + half * kUnit);
-      output.write(update + half * kUnitFloats, p * kPanel + half * kUnit);
-    }
+    finish_panel(step, tile, scale, update, p * kPanel, engine);
   }
+}
+
+template <class List>
+constexpr void list_inputs(const MultiplicationTailBackward& step, List& list) {
+  list.rows(step.z), list.planes(step.y), list_update_gradient(step, list);
 }
 
 template <int P, class T, class Engine>
 SIDELONG_DEVICE void apply(const MultiplicationTailBackward& step, const WarpTile<T>& tile, Engine& engine) {
-  tile.planes(step.y).prefetch(P * kPanel);
-  tile.rows(step.grad_out).prefetch(P * kPanel);
+  const UpdateScale<T> scale(step, tile);
   PanelWords words[P];  // the gates, which give way to the gradient of the update before its gate
   project_output_gates(words, step, tile, engine);
-  const Normed<T, P> y(tile.planes(step.y), step.how);
+  Normed<T, P> y(tile.planes(step.y), step.how, engine);
   y.store(tile, step.normed_y);
-
-  const UpdateScale<T> scale(step, tile);
 #pragma unroll
   for (int p = 0; p < P; ++p) {
-    PanelSums update;
-    start_panel(update, step.output_bias, p * kPanel);
+    PanelSums grad;
+    read_update_gradient(grad, step, tile, scale, p * kPanel, engine);
+    PanelSums update;  // which gives way to the gate's gradient
+    start_panel(update, engine.output_bias, p * kPanel);
     engine.multiply(update, y.panels);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int first = p * kPanel + half * kUnit;
-      std::uint32_t* own = words[p] + half * kUnitWords;
-      float grad[kUnitFloats], grad_gate[kUnitFloats];
-      tile.rows(step.grad_out).load(grad, first);
-      scale.apply(grad, first);
-#pragma unroll
-      for (int i = 0; i < kUnitFloats; ++i) {
-        const float open = cuda::sigmoid(widened<T>(own, i));
-        grad[i] *= open;
-        grad_gate[i] = grad[i] * update[half * kUnitFloats + i] * (1 - open);
-      }
-      round_units<T>(own, grad);
-      tile.rows(step.grad_update).store_words(own, first);
-      tile.rows(step.grad_output_gate).store(grad_gate, first);
+    for (int i = 0; i < 2 * kUnitFloats; ++i) {
+      const float open = cuda::sigmoid(widened<T>(words[p], i));
+      grad[i] *= open;
+      update[i] *= fmaf(-open, grad[i], grad[i]);
     }
+    round_units<T, 2>(words[p], grad);
+    tile.rows(step.grad_update).template store_words<2>(words[p], p * kPanel);
+    tile.rows(step.grad_output_gate).template store<2>(update, p * kPanel);
+    cuda::keep_order();  // here and below, there are no registers for two panels at once
   }
 
   PanelWords grad_normed[P];
@@ -116,56 +118,60 @@ SIDELONG_DEVICE void apply(const MultiplicationTailBackward& step, const WarpTil
     PanelSums sums = {};
     engine.multiply(sums, words);
     round_units<T, 2>(grad_normed[p], sums);
+    cuda::keep_order();
   }
   const TilePlanes grad_y = tile.planes(step.grad_y);
-  y.pass_back(
-      step.how, [&](int i) { return widened<T>(grad_normed[i / (2 * kUnitFloats)], i % (2 * kUnitFloats)); },
-      [&](int unit, const float* result) {
-        std::uint32_t rounded[kUnitWords];
-        round_units<T>(rounded, result);
-        grad_y.store(rounded, unit * kUnit);
-      });
+  y.pass_back(step, grad_normed, [&](int p, const PanelSums& result) {
+    PanelWords rounded;
+    round_units<T, 2>(rounded, result);
+    grad_y.store(rounded, p * kPanel), grad_y.store(rounded + kUnitWords, p * kPanel + kUnit);
+  });
 }
 
-// The projections' gradients go to memory for the library's product of the weights' gradient. Each thread then reads
-// its own back for the gradient of z, whose sums would not fit in the registers beside the projections.
+template <class List>
+constexpr void list_inputs(const MultiplicationFrontBackward& step, List& list) {
+  list.rows(step.z), list.planes(step.grad_planes[0]), list.planes(step.grad_planes[1]);
+  if (step.grad_z) list.rows(step.grad_output_gate), list.rows(step.residual);
+}
+
 template <int P, class T, class Engine>
 SIDELONG_DEVICE void apply(const MultiplicationFrontBackward& step, const WarpTile<T>& tile, Engine& engine) {
-  for (const Matrix& planes : step.grad_planes) tile.planes(planes).prefetch(P * kPanel);
-  const Normed<T, P> x(step, tile);
+  const bool passes_back = kFitsInRegisters<P> && step.grad_z;
+  const Factors factors(tile, step.mask);
+  Normed<T, P> x(step, tile, engine);
   x.store(tile, step.normed);
-  const float mask[] = {tile.factor(step.mask, 0), tile.factor(step.mask, 1)};
+  const float2 mask = factors.values();
   const TileRows<T> grad_projected = tile.rows(step.grad_projected);
+  PanelSums grad_x[P] = {};
 #pragma unroll 1
-  for (int which = 0; which < 2; ++which) {
-    const TilePlanes planes = tile.planes(step.grad_planes[which]);
-#pragma unroll 1
-    for (int first = 0; first < P * kPanel; first += kUnit) {
-      const int value_row = value_rows<P>(which) + first, gate_row = gate_rows<P>(which) + first;
-      std::uint32_t grad[kUnitWords];
-      planes.fetch(grad, first);
+  for (int panel = 0; panel < 2 * P; ++panel) {
+    const int which = panel / P, first = panel % P * kPanel;
+    PanelWords grad;
+    engine.read(grad, tile.planes(step.grad_planes[which]), first);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int value_row = value_rows<P>(which) + first + half * kUnit;
+      const int gate_row = gate_rows<P>(which) + first + half * kUnit;
       PanelSums sums;  // a unit of values, then their gates; and then the gradients of both
-      start_panel(sums, step.input_bias, value_row, gate_row);
+      start_panel(sums, engine.input_bias, value_row, gate_row);
       engine.multiply(sums, x.panels);
-      planes.arrange(grad);
 #pragma unroll
       for (int i = 0; i < kUnitFloats; ++i) {
         const float open = cuda::sigmoid(sums[kUnitFloats + i]);
-        const float grad_value = widened<T>(grad, i) * open * mask[side_of(i)];
-        sums[kUnitFloats + i] = grad_value * sums[i] * (1 - open);
+        const float grad_value = widened<T>(grad + half * kUnitWords, i) * open * side_for(mask, i);
+        sums[kUnitFloats + i] = fmaf(-open, grad_value, grad_value) * sums[i];
         sums[i] = grad_value;
       }
-      grad_projected.store(sums, value_row);
-      grad_projected.store(sums + kUnitFloats, gate_row);
+      PanelWords words;
+      round_units<T, 2>(words, sums);
+      grad_projected.store_words(words, value_row);
+      grad_projected.store_words(words + kUnitWords, gate_row);
+      if (passes_back) engine.spread_back(grad_x, words);
     }
   }
-  if (!step.grad_z) return;
-  tile.rows(step.grad_output_gate).prefetch(P * kPanel);
-  tile.rows(step.residual).prefetch(P * kPanel);
-  PanelSums grad_x[P] = {};
-  add_product(grad_x, tile, step.grad_projected, engine);
+  if (!passes_back) return;
   add_product(grad_x, tile, step.grad_output_gate, engine);
-  write_gradient_of_z(step, tile, x, grad_x);
+  write_gradient_of_z(step, tile, x, grad_x, engine);
 }
 
 }  // namespace sidelong::layers

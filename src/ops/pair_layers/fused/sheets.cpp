@@ -31,14 +31,15 @@ class Lister {
     for (int in = 0; in < p_.width(); in += kPanel) add(true, true, out, out + kUnit, in);
   }
 
-  // spread, for each panel of the input stack's rows.
-  void gradient_of_z() {
-    for (int in = 0; p_.grad_z && in < p_.input.rows; in += kPanel) {
+  // spread, for each panel of the input stack's rows from `first` on.
+  void gradient_of_z(std::int64_t first = 0) {
+    for (std::int64_t in = first; p_.grad_z && in < p_.input.rows; in += kPanel) {
       for (int out = 0; out < p_.width(); out += kPanel) add(false, true, out, out + kUnit, in);
     }
   }
 
   void end_front() { order.in_front = static_cast<int>(order.sources.size()); }
+  void end_tail() { order.in_tail = static_cast<int>(order.sources.size()) - order.in_front; }
 
   SheetOrder order;
 
@@ -56,23 +57,26 @@ void list_multiplication(const Problem& p, Lister& list) {
   for (const auto& [values, gates] : {std::pair(kA, kAGate), std::pair(kB, kBGate)}) {
     for (int c = 0; c < hidden; c += kUnit) list.project(values * hidden + c, gates * hidden + c);
   }
-  list.gradient_of_z();
+  if (fits_in_registers(p)) list.gradient_of_z(kOutputGate * hidden);
   list.end_front();
   for (int c = 0; c < p.width(); c += kPanel) list.project(kOutputGate * hidden + c);
   for (int c = 0; c < p.width(); c += kPanel) list.output_panel(c);
   for (int c = 0; p.is_backward && c < hidden; c += kPanel) list.hidden_gradient(c);
+  list.end_tail();
+  if (!fits_in_registers(p)) list.gradient_of_z();
 }
 
 // The pair bias is attention's front with no tokens, and has no tail.
 void list_attention(const Problem& p, Lister& list) {
   for (int c = 0; !p.is_backward && c < p.input.rows; c += kPanel) list.project(c);
-  list.gradient_of_z();
   list.end_front();
   for (int c = 0; c < p.hidden(); c += kPanel) p.is_backward ? list.hidden_gradient(c) : list.add_to_output(c);
+  list.end_tail();
+  list.gradient_of_z();
 }
 
 void list_transition(const Problem& p, Lister& list) {
-  const bool in_registers = p.width() <= kWidestInRegisters;
+  const bool in_registers = fits_in_registers(p);
   for (int c = 0; c < p.hidden(); c += kPanel) {
     if (p.is_backward) list.hidden_gradient(c);
     if (p.input.count > kHiddenGate) {
@@ -83,9 +87,10 @@ void list_transition(const Problem& p, Lister& list) {
     }
     if (!p.is_backward && in_registers) list.add_to_output(c);
   }
-  for (int c = 0; !p.is_backward && !in_registers && c < p.hidden(); c += kPanel) list.add_to_output(c);
-  list.gradient_of_z();
   list.end_front();
+  for (int c = 0; !p.is_backward && !in_registers && c < p.hidden(); c += kPanel) list.add_to_output(c);
+  list.end_tail();
+  if (!in_registers) list.gradient_of_z();
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ namespace sidelong::layers {
 inline constexpr int kUnit = 32;
 inline constexpr int kPanel = 2 * kUnit;
 inline constexpr int kSheetBytes = kPanel * kPanel * 2;
-inline constexpr int kMostSheets = 512;  // of a pass, so that their list fits among a kernel's parameters
+inline constexpr int kMostSheets = 384;  // of a pass, so that their list fits among a kernel's parameters
 
 // Where a sheet comes from, in units.
 struct SheetSource {
@@ -31,19 +31,19 @@ struct Sheets {
   Sheets part(int first, int sheets) const { return {data + first * kSheetBytes, sheets}; }
 };
 
-// The sheets of a pass: those of the kernel that reads the input stack first, then those of the tail, if there is one.
+// The sheets of a pass. First come those of the kernel that projects z, then the tail's, and then ProjectBackward's.
 struct SheetOrder {
   std::vector<SheetSource> sources;
-  int in_front = 0;
+  int in_front = 0, in_tail = 0;
 };
 
 // Each kernel of fused/ must take its sheets in exactly this order.
 SheetOrder order_sheets(const Problem& problem);
 
-// Writes the sheets from the stacks' folded weights.
+// Folds the stacks' weights into the sheets, and writes the stacks' `bias`.
 struct Pack {
   static constexpr std::string_view kName = "pack_weights";
-  Matrix input, output;
+  Stack input, output;
   Sheets packed;
   SheetSource sources[kMostSheets];
 };

@@ -1,14 +1,26 @@
 // The prologues and the epilogues that several fused kernels have. P is the width in panels.
 //
-// An Engine adds products with the next sheets of the stream to `sums`, and returns when those are ready:
+// A family's Engine adds products with the next P sheets of the stream to `sums`, and returns when those are ready:
 //
-//   multiply(sums, inputs[P])   P sheets: one panel of outputs, from all the panels of inputs
-//   spread(sums[P], input)      P sheets: one panel of inputs' part of all the outputs
+//   multiply(sums, inputs[P])     one panel of outputs, from all the panels of inputs
+//   spread(sums[P], input)        one panel of inputs' part of all the outputs
+//   spread_back(sums[P], grad)    the backward pass of the last `multiply`, with the same sheets transposed
+//
+// It has the stacks' `input_bias` and `output_bias`, and it reads a tile's inputs:
+//
+//   read<Panels>(floats, rows, first)   in either type
+//   read(words, rows, first)            a panel of type T
+//   read(words, planes, first)          likewise
+//
+// It may fetch those long before. So each kernel has a `list_inputs`, which must name them in the order of the reads.
 #pragma once
 
 #include "ops/pair_layers/fused/tile.cuh"
 
 namespace sidelong::layers {
+
+template <int P>
+inline constexpr bool kFitsInRegisters = P * kPanel <= kWidestInRegisters;
 
 // The sum of term(i) over the Count floats from First on, for one of the thread's two pairs. As a tree, it is exact for
 // a constant pair, whose norm must come out as zero.
@@ -26,6 +38,23 @@ SIDELONG_DEVICE float row_mean(int side, const Term& term) {
   return cuda::sum_across(thread_sum<2 * P * kUnitFloats>(side, term), kQuad) * (1.0F / (P * kPanel));
 }
 
+template <class T>
+SIDELONG_DEVICE float float_at(const PanelSums& x, int i) {
+  return x[i];
+}
+
+template <class T>
+SIDELONG_DEVICE float float_at(const PanelWords& x, int i) {
+  return widened<T>(x, i);
+}
+
+// To the compiler, the words are then new values.
+SIDELONG_DEVICE void copy_in_place(PanelWords& x, const Fused& step) {
+#pragma unroll
+  for (std::uint32_t& word : x) word ^= step.zero;
+}
+SIDELONG_DEVICE void copy_in_place(const PanelSums& /*x*/, const Fused& /*step*/) {}
+
 // The tile with zero mean and unit variance, rounded, as the left operand of products. It is zero at pads.
 template <class T, int P>
 struct Normed {
@@ -34,21 +63,20 @@ struct Normed {
   PanelWords panels[P];
   float inverse_deviation[2];
 
-  SIDELONG_DEVICE Normed(const Fused& step, const WarpTile<T>& tile) {
+  template <class Engine>
+  SIDELONG_DEVICE Normed(const Fused& step, const WarpTile<T>& tile, Engine& engine) {
     float x[kFloats];
-    tile.rows(step.z).template load<2 * P>(x, 0);
+    engine.template read<P>(x, tile.rows(step.z), 0);
     normalize(x, step.how);
   }
 
-  SIDELONG_DEVICE Normed(const TilePlanes& planes, Normalization how) {
-    std::uint32_t words[kFloats / 2];
+  template <class Engine>
+  SIDELONG_DEVICE Normed(const TilePlanes& planes, Normalization how, Engine& engine) {
 #pragma unroll
-    for (int unit = 0; unit < 2 * P; ++unit) planes.fetch(words + unit * kUnitWords, unit * kUnit);
-#pragma unroll
-    for (int unit = 0; unit < 2 * P; ++unit) planes.arrange(words + unit * kUnitWords);
+    for (int p = 0; p < P; ++p) engine.read(panels[p], planes, p * kPanel);
     float x[kFloats];
 #pragma unroll
-    for (int i = 0; i < kFloats; ++i) x[i] = widened<T>(words, i);
+    for (int i = 0; i < kFloats; ++i) x[i] = (*this)[i];
     normalize(x, how);
   }
 
@@ -56,33 +84,37 @@ struct Normed {
     return widened<T>(panels[i / (2 * kUnitFloats)], i % (2 * kUnitFloats));
   }
 
-  // As [n | 1] of stack.h. The products take one octet from the 1 on.
+  // As n, or if there is room as [n | 1], of stack.h. The products take one octet from the 1 on.
   SIDELONG_DEVICE void store(const WarpTile<T>& tile, const Matrix& to) const {
     const TileRows<T> rows = tile.rows(to);
 #pragma unroll
     for (int p = 0; p < P; ++p) rows.template store_words<2>(panels[p], p * kPanel);
+    if (to.shape[1] <= P * kPanel) return;
     const std::uint32_t ones[kUnitWords] = {cuda::pack<T>(tile.is_real(0), 0), cuda::pack<T>(tile.is_real(1), 0)};
     if (first_own_channel() == 0) rows.store_words(ones, P * kPanel);
   }
 
-  // Calls use(unit, its 16 floats) with the gradient of the norm's input, for grad(i), the gradient of its output.
-  template <class Grad, class Use>
-  SIDELONG_DEVICE void pass_back(Normalization how, const Grad& grad, const Use& use) const {
-    float mean[2], along_normed[2];
+  // Calls use(panel, its floats) with the gradient of the norm's input, for that of its output, in floats or in words.
+  template <class Panel, class Use>
+  SIDELONG_DEVICE void pass_back(const Fused& step, Panel (&grads)[P], const Use& use) {
+    const auto grad = [&](int i) { return float_at<T>(grads[i / (2 * kUnitFloats)], i % (2 * kUnitFloats)); };
+    float shift[2], slope[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      mean[side] = how.rms ? 0 : row_mean<P>(side, grad);
-      along_normed[side] = row_mean<P>(side, [&](int i) { return grad(i) * (*this)[i]; });
+      shift[side] = step.how.rms ? 0 : row_mean<P>(side, grad) * inverse_deviation[side];
+      slope[side] = row_mean<P>(side, [&](int i) { return grad(i) * (*this)[i]; }) * inverse_deviation[side];
     }
 #pragma unroll
-    for (int unit = 0; unit < 2 * P; ++unit) {
-      float result[kUnitFloats];
+    for (int p = 0; p < P; ++p) {
+      // Or it would keep the widened words from above, which take twice the registers.
+      copy_in_place(panels[p], step), copy_in_place(grads[p], step);
+      PanelSums result;
 #pragma unroll
-      for (int i = 0; i < kUnitFloats; ++i) {
-        const int at = unit * kUnitFloats + i, side = side_of(i);
-        result[i] = (grad(at) - mean[side] - (*this)[at] * along_normed[side]) * inverse_deviation[side];
+      for (int i = 0; i < 2 * kUnitFloats; ++i) {
+        const int at = p * 2 * kUnitFloats + i, side = side_of(i);
+        result[i] = fmaf(-slope[side], (*this)[at], fmaf(grad(at), inverse_deviation[side], -shift[side]));
       }
-      use(unit, result);
+      use(p, result);
     }
   }
 
@@ -105,113 +137,160 @@ struct Normed {
   }
 };
 
+// Calls visit(index among a unit's floats, offset in the tensor, whether that exists) for the thread's heads of a pair
+// bias, but for those that no thread has.
+template <class T, class Visit>
+SIDELONG_DEVICE void for_each_head(const WarpTile<T>& tile, const PairTensor& bias, const Visit& visit) {
+  const int heads = static_cast<int>(bias.shape[3]);
+  const std::int64_t start = tile.offset(bias, 0) + first_own_channel() * bias.stride[3];
+#pragma unroll
+  for (int c = 0; c < kOctet; ++c) {
+    if (c >= heads) break;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const std::int64_t at = start + c * bias.stride[3] + 2 * side * bias.stride[2];
+      visit(index_of(side, c), at, tile.is_real(side) && first_own_channel() + c < heads);
+    }
+  }
+}
+
+// A number for each of the thread's two pairs. It is loaded early, and waited for only in `values`.
+class Factors {
+ public:
+  Factors() = default;
+  template <class T>
+  SIDELONG_DEVICE Factors(const WarpTile<T>& tile, const PairTensor& tensor)
+      : sides_{tile.factor(tensor, 0), tile.factor(tensor, 1)}, type_(tensor.type) {}
+
+  SIDELONG_DEVICE float2 values() const { return {sides_[0].value(type_), sides_[1].value(type_)}; }
+
+ private:
+  Element sides_[2];
+  DataType type_;
+};
+
+SIDELONG_DEVICE float side_for(float2 sides, int i) { return side_of(i) == 0 ? sides.x : sides.y; }
+
+SIDELONG_HOST_DEVICE bool scales_channels(const Fused& step) { return step.dropout_scale.stride[3] != 0; }
+
 // What multiplies the update, and its gradient: the dropout, and the transition's mask.
 template <class T>
 class UpdateScale {
  public:
   SIDELONG_DEVICE UpdateScale(const Fused& step, const WarpTile<T>& tile, const PairTensor& mask = {})
-      : by_channel_(tile.rows(step.dropout_scale)), has_channels_(step.dropout_scale.stride[3] != 0) {
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      by_pair_[side] = tile.factor(mask, side) * (has_channels_ ? 1 : tile.factor(step.dropout_scale, side));
-    }
+      : step_(step), tile_(tile), has_mask_(mask) {
+    if (has_mask_) mask_ = {tile, mask};
+    if (scales_pairs()) by_pair_ = {tile, step.dropout_scale};
   }
 
-  SIDELONG_DEVICE void apply(float* unit, int first) const {
+  template <class Engine>
+  SIDELONG_DEVICE void apply(PanelSums& x, int first, Engine& engine) const {
+    if (has_mask_) multiply(x, mask_);
+    if (scales_pairs()) multiply(x, by_pair_);
+    if (!scales_channels(step_)) return;
+    PanelSums scale;
+    engine.template read<1>(scale, tile_.rows(step_.dropout_scale), first);
 #pragma unroll
-    for (int i = 0; i < kUnitFloats; ++i) unit[i] *= by_pair_[side_of(i)];
-    if (!has_channels_) return;
-    float scale[kUnitFloats];
-    by_channel_.load(scale, first);
-#pragma unroll
-    for (int i = 0; i < kUnitFloats; ++i) unit[i] *= scale[i];
-  }
-
- private:
-  TileRows<T> by_channel_;
-  bool has_channels_;
-  float by_pair_[2];
-};
-
-// Adds the residual to a unit, and writes that to `out`.
-template <class T>
-class Output {
- public:
-  SIDELONG_DEVICE Output(const Fused& step, const WarpTile<T>& tile, const PairTensor& out)
-      : residual_(tile.rows(step.residual)), out_(tile.rows(out)) {}
-
-  SIDELONG_DEVICE void write(const float* unit, int first) const {
-    float total[kUnitFloats];
-    residual_.load(total, first);
-#pragma unroll
-    for (int i = 0; i < kUnitFloats; ++i) total[i] += unit[i];
-    out_.store(total, first);
+    for (int i = 0; i < 2 * kUnitFloats; ++i) x[i] *= scale[i];
   }
 
  private:
-  TileRows<T> residual_, out_;
+  SIDELONG_DEVICE bool scales_pairs() const { return step_.dropout_scale && !scales_channels(step_); }
+
+  SIDELONG_DEVICE static void multiply(PanelSums& x, const Factors& factors) {
+    const float2 sides = factors.values();
+#pragma unroll
+    for (int i = 0; i < 2 * kUnitFloats; ++i) x[i] *= side_for(sides, i);
+  }
+
+  const Fused& step_;
+  const WarpTile<T>& tile_;
+  bool has_mask_;
+  Factors mask_, by_pair_;
 };
 
-template <int P>
-SIDELONG_DEVICE void start_update(PanelSums (&update)[P], const Fused& step) {
+// Adds the residual to a panel, and writes that to `to`.
+template <class T, class Engine>
+SIDELONG_DEVICE void write_panel(const Fused& step, const WarpTile<T>& tile, PanelSums& x, const PairTensor& to,
+                                 int first, Engine& engine) {
+  if (step.residual) {
+    PanelSums residual;
+    engine.template read<1>(residual, tile.rows(step.residual), first);
 #pragma unroll
-  for (int p = 0; p < P; ++p) start_panel(update[p], step.output_bias, p * kPanel);
+    for (int i = 0; i < 2 * kUnitFloats; ++i) x[i] += residual[i];
+  }
+  tile.rows(to).template store<2>(x, first);
 }
 
-template <class T, int P>
-SIDELONG_DEVICE void finish(const Fused& step, const WarpTile<T>& tile, PanelSums (&update)[P],
-                            const PairTensor& mask = {}) {
-  const UpdateScale<T> scale(step, tile, mask);
-  const Output<T> output(step, tile, step.out);
-#pragma unroll
-  for (int unit = 0; unit < 2 * P; ++unit) {
-    float* own = update[unit / 2] + unit % 2 * kUnitFloats;
-    scale.apply(own, unit * kUnit);
-    output.write(own, unit * kUnit);
+template <class T, class Engine>
+SIDELONG_DEVICE void finish_panel(const Fused& step, const WarpTile<T>& tile, const UpdateScale<T>& scale,
+                                  PanelSums& update, int first, Engine& engine) {
+  scale.apply(update, first, engine);
+  write_panel(step, tile, update, step.out, first, engine);
+}
+
+// The reads of finish_panel, for all the panels.
+template <class List>
+constexpr void list_finish(const Fused& step, List& list) {
+  for (int first = 0; first < step.z.shape[3]; first += kPanel) {
+    if (scales_channels(step)) list.panel(step.dropout_scale, first);
+    list.panel(step.residual, first);
   }
 }
 
-// The gradient of an update that has no gate, rounded. It also goes to `kept`.
-template <class T, int P>
+template <class T, class Engine>
+SIDELONG_DEVICE void read_update_gradient(PanelSums& grad, const Fused& step, const WarpTile<T>& tile,
+                                          const UpdateScale<T>& scale, int first, Engine& engine) {
+  engine.template read<1>(grad, tile.rows(step.grad_out), first);
+  scale.apply(grad, first, engine);
+}
+
+// All of it, rounded, for an update that has no gate. It also goes to `kept`.
+template <class T, int P, class Engine>
 SIDELONG_DEVICE void read_update_gradient(PanelWords (&grad)[P], const Fused& step, const WarpTile<T>& tile,
-                                          const Matrix& kept, const PairTensor& mask = {}) {
-  const UpdateScale<T> scale(step, tile, mask);
-  const TileRows<T> from = tile.rows(step.grad_out), to = tile.rows(kept);
+                                          const UpdateScale<T>& scale, const Matrix& kept, Engine& engine) {
 #pragma unroll
   for (int p = 0; p < P; ++p) {
     PanelSums x;
-    from.template load<2>(x, p * kPanel);
-    scale.apply(x, p * kPanel), scale.apply(x + kUnitFloats, p * kPanel + kUnit);
+    read_update_gradient(x, step, tile, scale, p * kPanel, engine);
     round_units<T, 2>(grad[p], x);
-    to.template store_words<2>(grad[p], p * kPanel);
+    tile.rows(kept).template store_words<2>(grad[p], p * kPanel);
   }
 }
 
-// sums += the tile's rows of a matrix, times the next sheets. Each panel loads during the product of the one before.
+template <class List>
+constexpr void list_update_gradient(const Fused& step, List& list) {
+  for (int first = 0; first < step.z.shape[3]; first += kPanel) {
+    list.panel(step.grad_out, first);
+    if (scales_channels(step)) list.panel(step.dropout_scale, first);
+  }
+}
+
+template <int P, class Engine>
+SIDELONG_DEVICE void start_update(PanelSums (&update)[P], const Engine& engine) {
+#pragma unroll
+  for (int p = 0; p < P; ++p) start_panel(update[p], engine.output_bias, p * kPanel);
+}
+
+// sums += the tile's rows of a matrix, times the next sheets.
 template <class T, int P, class Engine>
 SIDELONG_DEVICE void add_product(PanelSums (&sums)[P], const WarpTile<T>& tile, const Matrix& m, Engine& engine) {
   const TileRows<T> rows = tile.rows(m);
-  const int channels = static_cast<int>(m.shape[1]);
-  PanelWords next;
-  rows.template load_words<2>(next, 0);
+  const int channels = m ? static_cast<int>(m.shape[1]) : 0;
 #pragma unroll 1
-  for (int first = kPanel; first <= channels; first += kPanel) {
+  for (int first = 0; first < channels; first += kPanel) {
     PanelWords input;
-#pragma unroll
-    for (int i = 0; i < 2 * kUnitWords; ++i) input[i] = next[i];
-    if (first < channels) rows.template load_words<2>(next, first);
+    engine.read(input, rows, first);
     engine.spread(sums, input);
   }
 }
 
-// From the gradient of the normed z to that of z.
-template <class T, int P>
-SIDELONG_DEVICE void write_gradient_of_z(const Fused& step, const WarpTile<T>& tile, const Normed<T, P>& x,
-                                         const PanelSums (&grad)[P]) {
-  const Output<T> output(step, tile, step.grad_z);
-  x.pass_back(
-      step.how, [&](int i) { return grad[i / (2 * kUnitFloats)][i % (2 * kUnitFloats)]; },
-      [&](int unit, const float* result) { output.write(result, unit * kUnit); });
+// From the gradient of the normed z to that of z. It reads the residual.
+template <class T, int P, class Engine>
+SIDELONG_DEVICE void write_gradient_of_z(const Fused& step, const WarpTile<T>& tile, Normed<T, P>& x,
+                                         PanelSums (&grad)[P], Engine& engine) {
+  x.pass_back(step, grad,
+              [&](int p, PanelSums& result) { write_panel(step, tile, result, step.grad_z, p * kPanel, engine); });
 }
 
 }  // namespace sidelong::layers

@@ -9,24 +9,28 @@
 
 #include "cuda/device.h"
 #include "ops/pair_layers/fused/sheets.h"
+#include "ops/pair_layers/fused/tiling.h"
 
 namespace sidelong::layers {
 
 inline constexpr int kMostFusedHeads = kUnit;
 inline constexpr int kMostFusedHidden = 1024;
-// Up to this width, a thread's registers hold the transition's input, its output and a panel of hidden channels.
+// Up to this width, a thread's registers hold a kernel's input, a panel of its projections, and what those add up to:
+// the transition's output, or the gradient of z. Past it, ProjectOutput or ProjectBackward does that last part.
 inline constexpr int kWidestInRegisters = 128;
+inline bool fits_in_registers(const Problem& problem) { return problem.width() <= kWidestInRegisters; }
 
 // What every fused kernel has.
 struct Fused {
-  Pairs pairs;
+  Tiling tiles;
   Sheets weights;
   Normalization how;
   int hidden;
-  const float *input_bias, *output_bias;  // of the stacks
+  Line input_bias, output_bias;  // of the stacks, in whole panels
   PairTensor z, mask, dropout_scale;
   PairTensor out, grad_out, grad_z;
-  PairTensor residual;  // what is added to `out` or to `grad_z`, if anything
+  PairTensor residual;     // what is added to `out` or to `grad_z`, if anything
+  std::uint32_t zero = 0;  // that the compiler cannot see, for copies that it cannot remove
 };
 
 // z to the planes of a, of b, or of both.
@@ -44,14 +48,13 @@ struct MultiplicationTail : Fused {
 struct MultiplicationTailBackward : Fused {
   static constexpr std::string_view kName = "multiplication_tail_backward";
   Matrix y, grad_y, grad_output_gate;
-  Matrix normed_y, grad_update;  // for the output stack's sums; the first has a column of ones
+  Matrix normed_y, grad_update;  // for the output stack's sums
 };
 
 struct MultiplicationFrontBackward : Fused {
   static constexpr std::string_view kName = "multiplication_front_backward";
   Matrix grad_planes[2], grad_output_gate;
-  Matrix grad_projected;  // required: the kernel reads it back
-  Matrix normed;          // for the input stack's sums, with a column of ones
+  Matrix grad_projected, normed;  // for the input stack's sums
 };
 
 // z to q, k, v and the gate, to the bias, or to both. The pair bias is this kernel too.
@@ -61,60 +64,42 @@ struct AttentionFront : Fused {
   PairTensor bias;
 };
 
-struct AttentionTail : Fused {
-  static constexpr std::string_view kName = "attention_tail";
-  Matrix attended;
-};
-
 struct AttentionTailBackward : Fused {
   static constexpr std::string_view kName = "attention_tail_backward";
   Matrix grad_attended, grad_update;
-};
-
-struct AttentionFrontBackward : Fused {
-  static constexpr std::string_view kName = "attention_front_backward";
-  Matrix grad_projected;  // read; absent for the pair bias
-  PairTensor grad_bias;   // read
-  Matrix gathered_grad_bias, normed;
 };
 
 // SwiGLU if Gated, and otherwise ReLU.
 template <bool Gated>
 struct TransitionForward : Fused {
   static constexpr std::string_view kName = Gated ? "swiglu_transition" : "relu_transition";
-  Matrix activated;  // required past kWidestInRegisters: the kernel reads it back
+  Matrix activated;  // written in place of `out`, past kWidestInRegisters
 };
 
 template <bool Gated>
 struct TransitionBackward : Fused {
   static constexpr std::string_view kName = Gated ? "swiglu_transition_backward" : "relu_transition_backward";
-  Matrix grad_projected;  // required: the kernel reads it back
-  Matrix normed, activated, grad_update;
+  Matrix grad_projected, normed, activated, grad_update;
+};
+
+// The output stack's projection, to `out`. It is attention's tail.
+struct ProjectOutput : Fused {
+  static constexpr std::string_view kName = "project_output";
+  Matrix input;
+};
+
+// From the gradients of the input stack's projections to that of z. It is the backward pass of attention's front.
+struct ProjectBackward : Fused {
+  static constexpr std::string_view kName = "project_backward";
+  Matrix grads[2];                    // of the stack's rows in order, but for the pair bias's; either may be absent
+  PairTensor grad_bias;               // of those
+  Matrix gathered_grad_bias, normed;  // for the input stack's sums
 };
 
 using FusedStep =
     std::variant<MultiplicationFront, MultiplicationTail, MultiplicationTailBackward, MultiplicationFrontBackward,
-                 AttentionFront, AttentionTail, AttentionTailBackward, AttentionFrontBackward, TransitionForward<true>,
-                 TransitionForward<false>, TransitionBackward<true>, TransitionBackward<false>>;
-
-// The pairs that a thread block takes at a time, and how many such blocks share a multiprocessor.
-struct TileShape {
-  int warps;
-  int blocks_together;
-
-  static constexpr int kWarpPairs = 16;
-  constexpr int pairs() const { return warps * kWarpPairs; }
-};
-
-// More pairs save traffic for the weights, and registers bound them: a thread has about 160 with twelve warps, and 240
-// with eight. On sm80 a block's warps move in step, so two blocks let one's loads overlap the other's products.
-constexpr TileShape tile_shape(Family family, std::int64_t width, bool is_transition) {
-  if (width > (is_transition ? 64 : 128)) return {8, 1};
-  return family == Family::kSm80 ? TileShape{6, 2} : TileShape{12, 1};
-}
-
-template <Family Kernels, int Width, class Step>
-inline constexpr TileShape kTileShape = tile_shape(Kernels, Width, Step::kName.find("transition") != Step::kName.npos);
+                 AttentionFront, AttentionTailBackward, TransitionForward<true>, TransitionForward<false>,
+                 TransitionBackward<true>, TransitionBackward<false>, ProjectOutput, ProjectBackward>;
 
 void launch(const Pack& step, const cuda::Queue& queue);
 void launch(const FusedStep& step, Family family, DataType product_type, const cuda::Queue& queue);

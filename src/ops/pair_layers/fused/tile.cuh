@@ -1,4 +1,4 @@
-// How a warp holds its 16 pairs, and moves them between registers and global memory with no staging.
+// How a warp holds its 16 pairs of a tile, and moves them between registers and global memory.
 //
 // The tensor cores give a thread two of the 16 rows, its upper and its lower side, and two adjacent columns in every
 // eight (cuda/fragment.cuh). Which pair a row is, and which channel a column, is ours to choose:
@@ -9,8 +9,10 @@
 //              then has four adjacent elements of a plane.
 #pragma once
 
-#include "cuda/arch/global_memory.cuh"
+#include "cuda/arch/compiler.cuh"
+
 #include "cuda/arch/mma.cuh"
+#include "cuda/arch/predicated.cuh"
 #include "cuda/fragment.cuh"
 #include "cuda/rows/alignment.h"
 #include "ops/pair_layers/fused/steps.h"
@@ -24,6 +26,8 @@ using cuda::side_of;
 // A thread's part of a unit is 16 floats, or 8 words of two rounded values.
 inline constexpr int kUnitFloats = 2 * kOctet, kUnitWords = kOctet;
 
+inline constexpr int kWarpPairs = 16, kTileWarps = kTilePairs / kWarpPairs;
+
 using PanelSums = float[2 * kUnitFloats];
 using PanelWords = std::uint32_t[2 * kUnitWords];
 
@@ -34,6 +38,21 @@ SIDELONG_DEVICE constexpr int channel_at(int column) { return column % 8 / 2 * k
 SIDELONG_DEVICE constexpr int index_of(int side, int c) { return c / 2 * 4 + 2 * side + c % 2; }
 
 SIDELONG_DEVICE int first_own_channel() { return cuda::lane() % kQuad * kOctet; }
+
+// Of the upper side, among the warp's pairs. The lower side's is two further on.
+SIDELONG_DEVICE int first_own_pair() { return cuda::lane() / kOctet * 4 + cuda::lane() / kQuad % 2; }
+
+// One side of a unit, from the 16 bytes of its octet.
+SIDELONG_DEVICE void set_words(std::uint32_t* unit, int side, uint4 octet) {
+  unit[side] = octet.x, unit[side + 2] = octet.y, unit[side + 4] = octet.z, unit[side + 6] = octet.w;
+}
+
+// The same in float32, where 16 bytes are half an octet.
+SIDELONG_DEVICE void set_floats(float* unit, int side, int half, uint4 bits) {
+  float* own = unit + index_of(side, 4 * half);
+  own[0] = __uint_as_float(bits.x), own[1] = __uint_as_float(bits.y);
+  own[4] = __uint_as_float(bits.z), own[5] = __uint_as_float(bits.w);
+}
 
 template <class T, int Units = 1>
 SIDELONG_DEVICE void round_units(std::uint32_t* words, const float* x) {
@@ -48,11 +67,12 @@ SIDELONG_DEVICE float widened(const std::uint32_t* words, int i) {
 
 // Sets both sides of a unit to a vector's channels from `first` on.
 SIDELONG_DEVICE void start_unit(float* sums, const float* bias, int first) {
-  const auto* vectors = reinterpret_cast<const float4*>(bias + first + first_own_channel());
-  const float4 low = vectors[0], high = vectors[1];
-  const float values[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  const auto* own = reinterpret_cast<const float2*>(bias + first + first_own_channel());
 #pragma unroll
-  for (int c = 0; c < kOctet; ++c) sums[index_of(0, c)] = sums[index_of(1, c)] = values[c];
+  for (int c = 0; c < kOctet; c += 2) {
+    sums[index_of(0, c)] = sums[index_of(1, c)] = own[c / 2].x;
+    sums[index_of(0, c + 1)] = sums[index_of(1, c + 1)] = own[c / 2].y;
+  }
 }
 
 SIDELONG_DEVICE void start_panel(PanelSums& sums, const float* bias, int first, int second) {
@@ -64,186 +84,140 @@ SIDELONG_DEVICE void start_panel(PanelSums& sums, const float* bias, int first) 
   start_panel(sums, bias, first, first + kUnit);
 }
 
+template <class Vector>
+SIDELONG_DEVICE Vector& in_global(std::byte* at) {
+  __builtin_assume(__isGlobal(at));
+  return *reinterpret_cast<Vector*>(at);
+}
+
 // A thread's two rows of a tensor, in type T or in float32. A row that is absent reads as zeros, and is not written.
 template <class T>
 struct TileRows {
   std::byte* rows[2];  // at the thread's own octet of the first unit
+  bool is_present[2];
   bool is_float;
 
-  // All the loads start before the first is used.
-  template <int Units = 1>
-  SIDELONG_DEVICE void load(float* x, int first) const {
-    if (!is_float) {
-      std::uint32_t words[Units * kUnitWords];
-      load_words<Units>(words, first);
-#pragma unroll
-      for (int i = 0; i < Units * kUnitFloats; ++i) x[i] = widened<T>(words, i);
-      return;
-    }
-    for_each_octet<Units, float4>(first, sizeof(float), [&](const float4* from, int unit, int side) {
-      const float4 low = from != nullptr ? from[0] : float4{}, high = from != nullptr ? from[1] : float4{};
-      const float values[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-      for (int c = 0; c < kOctet; ++c) x[unit * kUnitFloats + index_of(side, c)] = values[c];
-    });
-  }
-
-  SIDELONG_DEVICE void store(const float* x, int first) const {
-    if (!is_float) {
-      std::uint32_t words[kUnitWords];
-      round_units<T>(words, x);
-      return store_words(words, first);
-    }
-    for_each_octet<1, float4>(first, sizeof(float), [&](float4* to, int /*unit*/, int side) {
-      const float* own = x + 2 * side;
-      if (to != nullptr) to[0] = {own[0], own[1], own[4], own[5]}, to[1] = {own[8], own[9], own[12], own[13]};
-    });
-  }
-
-  // These two are for type T alone.
-  template <int Units = 1>
-  SIDELONG_DEVICE void load_words(std::uint32_t* words, int first) const {
-    for_each_octet<Units, uint4>(first, sizeof(T), [&](const uint4* from, int unit, int side) {
-      const uint4 vector = from != nullptr ? *from : uint4{};
-      std::uint32_t* own = words + unit * kUnitWords + side;
-      own[0] = vector.x, own[2] = vector.y, own[4] = vector.z, own[6] = vector.w;
-    });
+  // Of a unit of type T, or with `half`, of float32.
+  SIDELONG_DEVICE uint4& octet(int side, int first) const { return in_global<uint4>(rows[side] + first * sizeof(T)); }
+  SIDELONG_DEVICE uint4& octet(int side, int first, int half) const {
+    return in_global<uint4>(rows[side] + first * sizeof(float) + half * sizeof(uint4));
   }
 
   template <int Units = 1>
   SIDELONG_DEVICE void store_words(const std::uint32_t* words, int first) const {
-    for_each_octet<Units, uint4>(first, sizeof(T), [&](uint4* to, int unit, int side) {
-      const std::uint32_t* own = words + unit * kUnitWords + side;
-      if (to != nullptr) *to = {own[0], own[2], own[4], own[6]};
-    });
-  }
-
-  // Into L2. The four threads of a quad take turns along the row.
-  SIDELONG_DEVICE void prefetch(int channels) const {
-    constexpr int kStep = 64;  // bytes
-    const int size = is_float ? sizeof(float) : sizeof(T);
-#pragma unroll 1
-    for (int at = cuda::lane() % kQuad * kStep; at < channels * size; at += kQuad * kStep) {
 #pragma unroll
-      for (const std::byte* row : rows) {
-        if (row != nullptr) cuda::prefetch(row - first_own_channel() * size + at);
+    for (int side = 0; side < 2; ++side) {
+#pragma unroll
+      for (int unit = 0; unit < Units; ++unit) {
+        const std::uint32_t* own = words + unit * kUnitWords + side;
+        cuda::store_if(is_present[side], &octet(side, first + unit * kUnit), uint4{own[0], own[2], own[4], own[6]});
       }
     }
   }
 
- private:
-  template <int Units, class Vector, class Visit>
-  SIDELONG_DEVICE void for_each_octet(int first, int size, const Visit& visit) const {
+  template <int Units = 1>
+  SIDELONG_DEVICE void store(const float* x, int first) const {
+    if (!is_float) {
+      std::uint32_t words[Units * kUnitWords];
+      round_units<T, Units>(words, x);
+      return store_words<Units>(words, first);
+    }
 #pragma unroll
-    for (int unit = 0; unit < Units; ++unit) {
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        if (rows[side] == nullptr) {
-          visit(static_cast<Vector*>(nullptr), unit, side);
-        } else {
-          auto* at = reinterpret_cast<Vector*>(rows[side] + (first + unit * kUnit) * size);
-          __builtin_assume(at != nullptr && __isGlobal(at));
-          visit(at, unit, side);
-        }
-      }
+    for (int i = 0; i < 4 * Units; ++i) {
+      const int unit = i / 4, side = i / 2 % 2, half = i % 2;
+      const auto bits = [&](int c) { return __float_as_uint(x[unit * kUnitFloats + index_of(side, 4 * half + c)]); };
+      cuda::store_if(is_present[side], &octet(side, first + unit * kUnit, half),
+                     uint4{bits(0), bits(1), bits(2), bits(3)});
     }
   }
 };
 
-// A warp's 16 pairs in some planes of 16 bits. A strip of planes ends at a whole warp's pairs.
+// A warp's 16 pairs in some planes of 16 bits.
 struct TilePlanes {
-  std::uint16_t* start;  // the thread's four pairs in its first plane; null past the strip
-  std::int64_t stride;
+  std::byte* start;     // the thread's four pairs in its first plane
+  std::int64_t stride;  // in bytes
+  bool is_present;
 
-  // Leaves a unit as it lies in memory, so that the loads can be in flight until `arrange`.
-  SIDELONG_DEVICE void fetch(std::uint32_t* words, int first) const {
-    const std::uint16_t* from = start + first * stride;
-#pragma unroll
-    for (int i = 0; i < kUnitWords; i += 2, from += 2 * stride) {
-      const uint2 both = start != nullptr ? *reinterpret_cast<const uint2*>(from) : uint2{};
-      words[i] = both.x, words[i + 1] = both.y;
-    }
-  }
-
-  SIDELONG_DEVICE static void arrange(std::uint32_t* words) {
-#pragma unroll
-    for (int i = 0; i < kUnitWords; ++i) words[i] = cuda::transpose_matrix(words[i]);
-  }
+  // The thread's words i and i + 1 of a unit, for an even i, as they lie in memory: each still to be transposed.
+  SIDELONG_DEVICE uint2& pairs(int first, int i) const { return in_global<uint2>(start + (first + i) * stride); }
 
   SIDELONG_DEVICE void store(const std::uint32_t* words, int first) const {
-    if (start == nullptr) return;  // in the whole warp
-    std::uint16_t* to = start + first * stride;
 #pragma unroll
-    for (int i = 0; i < kUnitWords; i += 2, to += 2 * stride) {
-      *reinterpret_cast<uint2*>(to) = {cuda::transpose_matrix(words[i]), cuda::transpose_matrix(words[i + 1])};
+    for (int i = 0; i < kUnitWords; i += 2) {
+      const uint2 both = {cuda::transpose_matrix(words[i]), cuda::transpose_matrix(words[i + 1])};
+      cuda::store_if(is_present, &pairs(first, i), both);
     }
+  }
+};
+
+// An element of any type. Its load can be in flight until the value is asked for.
+class Element {
+ public:
+  Element() = default;
+  // Unless it `exists`, it has the bits of `otherwise`. So that is 0, or the tensor's type is float32.
+  SIDELONG_DEVICE Element(const PairTensor& tensor, std::int64_t offset, bool exists, float otherwise = 0) {
+    const int size = tensor.type == DataType::kFloat32 ? 4 : tensor.type == DataType::kBool ? 1 : 2;
+    const std::byte* at = static_cast<const std::byte*>(tensor.data) + offset * size;
+    bits_ = cuda::load_bits(at, exists ? size : 0, __float_as_uint(otherwise));
   }
 
-  // Into L2. The four threads of a quad share their planes, so each takes its own quarter of them.
-  SIDELONG_DEVICE void prefetch(int channels) const {
-#pragma unroll 1
-    for (int first = 0; start != nullptr && first < channels; first += kUnit) {
-      cuda::prefetch(start + (first + cuda::lane() % kQuad * 2) * stride);
-    }
+  SIDELONG_DEVICE float value(DataType type) const {
+    const std::uint32_t bits = cuda::kept_in_register(bits_);
+    const float wide = __uint_as_float(type == DataType::kBFloat16 ? bits << 16 : bits);
+    const float narrow = type == DataType::kBool ? static_cast<float>(bits != 0) : cuda::unpack<cuda::Half>(bits).x;
+    return type == DataType::kBool || type == DataType::kFloat16 ? narrow : wide;
   }
+
+ private:
+  std::uint32_t bits_;
 };
 
 template <class T>
 class WarpTile {
  public:
-  SIDELONG_DEVICE WarpTile(const Pairs& pairs, std::int64_t first) : pairs_(pairs), first_(first) {
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const Position at = pairs[pair(side)];
-      batch_[side] = at.is_real ? static_cast<int>(at.batch) : -1;
-      row_[side] = static_cast<int>(at.row), column_[side] = static_cast<int>(at.column);
-    }
-  }
+  SIDELONG_DEVICE WarpTile(const TilePlace& place, int warp) : place_(place), first_(warp * kWarpPairs) {}
 
-  SIDELONG_DEVICE bool is_real(int side) const { return batch_[side] >= 0; }
+  SIDELONG_DEVICE bool is_real(int side) const { return own(side) < place_.real_left; }
 
   // Of a real pair's first channel.
   SIDELONG_DEVICE std::int64_t offset(const PairTensor& tensor, int side) const {
-    return tensor.offset(batch_[side], row_[side], column_[side]);
+    return tensor.offset(place_.batch, place_.row, place_.column + own(0)) + 2 * side * tensor.stride[2];
   }
 
   SIDELONG_DEVICE TileRows<T> rows(const PairTensor& tensor) const {
+    const bool is_float = tensor.type == DataType::kFloat32;
     const auto row = [&](int side) {
-      return is_real(side) ? element_address(tensor, offset(tensor, side) + first_own_channel()) : nullptr;
+      return static_cast<std::byte*>(tensor.data) +
+             ((offset(tensor, side) + first_own_channel()) << (is_float ? 2 : 1));
     };
-    return {{static_cast<std::byte*>(row(0)), static_cast<std::byte*>(row(1))}, tensor.type == DataType::kFloat32};
+    return {{row(0), row(1)}, {tensor && is_real(0), tensor && is_real(1)}, is_float};
   }
 
   SIDELONG_DEVICE TileRows<T> rows(const Matrix& m) const {
-    const auto row = [&](int side) {
-      return m && pair(side) < pairs_.count() ? m.at<T>(pair(side)) + first_own_channel() : nullptr;
-    };
-    return {{reinterpret_cast<std::byte*>(row(0)), reinterpret_cast<std::byte*>(row(1))}, false};
+    T* upper = m.at<T>(place_.pair + own(0)) + first_own_channel();
+    const auto has = [&](int side) { return m && own(side) < place_.pairs_left; };
+    return {{reinterpret_cast<std::byte*>(upper), reinterpret_cast<std::byte*>(upper + 2 * m.stride[0])},
+            {has(0), has(1)},
+            false};
   }
 
   SIDELONG_DEVICE TilePlanes planes(const Matrix& m) const {
     const int row = cuda::lane() / kQuad;  // after the transposition, it is a column of the tensor cores
-    std::uint16_t* start = m.at<std::uint16_t>(channel_at(row)) + first_ + cuda::lane() % kQuad * 4;
-    return {m && first_ < pairs_.count() ? start : nullptr, m.stride[0]};
+    const int pair = first_ + cuda::lane() % kQuad * 4;
+    T* start = m.at<T>(channel_at(row)) + (place_.pair + pair);
+    return {reinterpret_cast<std::byte*>(start), m.stride[0] * 2, m && pair < place_.pairs_left};
   }
 
-  // One number for each pair: 1 if the tensor is absent, and 0 at a pad.
-  SIDELONG_DEVICE float factor(const PairTensor& tensor, int side) const {
-    if (!is_real(side)) return 0;
-    if (!tensor) return 1;
-    if (tensor.type != DataType::kBool) return cuda::load(tensor, offset(tensor, side));
-    return static_cast<const std::uint8_t*>(tensor.data)[offset(tensor, side)] != 0 ? 1 : 0;
+  // One number for a pair: 0 at a pad, and otherwise 1 if the tensor is absent.
+  SIDELONG_DEVICE Element factor(const PairTensor& tensor, int side) const {
+    return {tensor, offset(tensor, side), tensor && is_real(side), !tensor && is_real(side) ? 1.0F : 0.0F};
   }
 
  private:
-  SIDELONG_DEVICE std::int64_t pair(int side) const {
-    const int row = cuda::lane() / kQuad;
-    return first_ + row / 2 * 4 + 2 * side + row % 2;
-  }
+  SIDELONG_DEVICE int own(int side) const { return first_ + first_own_pair() + 2 * side; }
 
-  const Pairs& pairs_;
-  std::int64_t first_;
-  int batch_[2], row_[2], column_[2];
+  TilePlace place_;
+  int first_;  // of the tile's pairs
 };
 
 }  // namespace sidelong::layers

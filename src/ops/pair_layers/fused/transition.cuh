@@ -1,109 +1,130 @@
-// The transition's two fused kernels, for one tile. They take the hidden channels a panel at a time.
+// The transition's two fused kernels, for one tile. They take the hidden channels a panel at a time. With gates, a
+// panel is two products, each of which makes a unit of values and then their gates.
 #pragma once
 
 #include "ops/pair_layers/fused/stages.cuh"
 
 namespace sidelong::layers {
 
-// Calls use(half, values, gates) for the two units of the hidden panel from `first`. If not Gated, `gates` is unused.
-template <bool Gated, class T, int P, class Engine, class Use>
-SIDELONG_DEVICE void project_hidden(const Fused& step, const Normed<T, P>& x, int first, Engine& engine,
-                                    const Use& use) {
-  PanelSums sums;
-  if constexpr (Gated) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      start_panel(sums, step.input_bias, first + half * kUnit, step.hidden + first + half * kUnit);
-      engine.multiply(sums, x.panels);
-      use(half, sums, sums + kUnitFloats);
-    }
-  } else {
-    start_panel(sums, step.input_bias, first);
-    engine.multiply(sums, x.panels);
-    use(0, sums, nullptr), use(1, sums + kUnitFloats, nullptr);
-  }
+// The product whose values start at `first`.
+template <bool Gated, class T, int P, class Engine>
+SIDELONG_DEVICE void project_hidden(PanelSums& sums, const Fused& step, const Normed<T, P>& x, int first,
+                                    Engine& engine) {
+  start_panel(sums, engine.input_bias, first, first + (Gated ? step.hidden : kUnit));
+  engine.multiply(sums, x.panels);
 }
 
 template <bool Gated, class T, int P, class Engine>
 SIDELONG_DEVICE void activate(PanelWords& activated, const Fused& step, const Normed<T, P>& x, int first,
                               Engine& engine) {
-  project_hidden<Gated>(step, x, first, engine, [&](int half, float* values, const float* gates) {
+  constexpr int kUnits = Gated ? 1 : 2;  // of values, in a product
 #pragma unroll
-    for (int i = 0; i < kUnitFloats; ++i) {
+  for (int unit = 0; unit < 2; unit += kUnits) {
+    PanelSums sums;
+    project_hidden<Gated>(sums, step, x, first + unit * kUnit, engine);
+#pragma unroll
+    for (int i = 0; i < kUnits * kUnitFloats; ++i) {
       if constexpr (Gated) {
-        values[i] *= gates[i] * cuda::sigmoid(gates[i]);
+        sums[i] *= sums[kUnitFloats + i] * cuda::sigmoid(sums[kUnitFloats + i]);
       } else {
-        values[i] = values[i] <= 0 ? 0 : values[i];
+        sums[i] = sums[i] <= 0 ? 0 : sums[i];
       }
     }
-    round_units<T>(activated + half * kUnitWords, values);
-  });
+    round_units<T, kUnits>(activated + unit * kUnitWords, sums);
+    cuda::keep_order();  // there are no registers for two products at once
+  }
+  // ptxas keeps wgmma's operands out of the first 24 registers, and the others are all taken during the second product.
+  // This copy lets the first unit wait in those 24.
+#pragma unroll
+  for (int i = 0; Gated && i < kUnitWords; ++i) activated[i] ^= step.zero;
 }
 
-// The hidden channels stay in the registers if there is room. Otherwise each thread writes its own out, and reads them
-// back once it is done with the normed z.
+template <bool Gated, class List>
+constexpr void list_inputs(const TransitionForward<Gated>& step, List& list) {
+  list.rows(step.z);
+  if (!step.activated) list_finish(step, list);
+}
+
 template <int P, bool Gated, class T, class Engine>
 SIDELONG_DEVICE void apply(const TransitionForward<Gated>& step, const WarpTile<T>& tile, Engine& engine) {
-  constexpr bool kInRegisters = P * kPanel <= kWidestInRegisters;
-  const Normed<T, P> x(step, tile);
+  Normed<T, P> x(step, tile, engine);
   PanelSums update[P];
-  if constexpr (kInRegisters) start_update(update, step);
+  if constexpr (kFitsInRegisters<P>) start_update(update, engine);
 #pragma unroll 1
   for (int first = 0; first < step.hidden; first += kPanel) {
+    // Given a loop of two products of one shape, CUDA 13.0's ptxas puts both operands in the same registers, even if
+    // the first is set only before the loop. So it is set again here. tests/test_machine_code.py looks for that fault.
+    if constexpr (P == 1 && !Gated) copy_in_place(x.panels[0], step);
     PanelWords activated;
     activate<Gated>(activated, step, x, first, engine);
-    if constexpr (kInRegisters) {
+    if constexpr (kFitsInRegisters<P>) {
       engine.spread(update, activated);
     } else {
       tile.rows(step.activated).template store_words<2>(activated, first);
     }
   }
-  if constexpr (!kInRegisters) {
-    start_update(update, step);
-    add_product(update, tile, step.activated, engine);
+  if constexpr (kFitsInRegisters<P>) {
+    const UpdateScale<T> scale(step, tile, step.mask);
+#pragma unroll
+    for (int p = 0; p < P; ++p) finish_panel(step, tile, scale, update[p], p * kPanel, engine);
   }
-  finish(step, tile, update, step.mask);
 }
 
-// Like the multiplication's front, it writes the projections' gradients out, and reads them back for that of z.
+// Replaces a product's values and gates by their gradients, and the gradient of its activations by their values.
+template <bool Gated>
+SIDELONG_DEVICE void activate_backward(PanelSums& sums, float* activated) {
+#pragma unroll
+  for (int i = 0; i < (Gated ? 1 : 2) * kUnitFloats; ++i) {
+    const float value = sums[i], grad = activated[i];
+    if constexpr (Gated) {
+      float& gate = sums[kUnitFloats + i];
+      const float open = cuda::sigmoid(gate), silu = gate * open;
+      activated[i] = value * silu;
+      sums[i] = grad * silu;
+      gate = grad * value * fmaf(silu, 1 - open, open);
+    } else {
+      activated[i] = value <= 0 ? 0 : value;
+      sums[i] = value <= 0 ? 0 : grad;
+    }
+  }
+}
+
+template <bool Gated, class List>
+constexpr void list_inputs(const TransitionBackward<Gated>& step, List& list) {
+  list.rows(step.z), list_update_gradient(step, list);
+  if (step.grad_z) list.rows(step.residual);
+}
+
 template <int P, bool Gated, class T, class Engine>
 SIDELONG_DEVICE void apply(const TransitionBackward<Gated>& step, const WarpTile<T>& tile, Engine& engine) {
-  tile.rows(step.grad_out).prefetch(P * kPanel);
-  const Normed<T, P> x(step, tile);
+  constexpr int kUnits = Gated ? 1 : 2;
+  const bool passes_back = kFitsInRegisters<P> && step.grad_z;
+  const UpdateScale<T> scale(step, tile, step.mask);
+  Normed<T, P> x(step, tile, engine);
   x.store(tile, step.normed);
   PanelWords grad_update[P];
-  read_update_gradient(grad_update, step, tile, step.grad_update, step.mask);
-  const TileRows<T> grad_projected = tile.rows(step.grad_projected), activated = tile.rows(step.activated);
+  read_update_gradient(grad_update, step, tile, scale, step.grad_update, engine);
+  const TileRows<T> grad_projected = tile.rows(step.grad_projected), activated_rows = tile.rows(step.activated);
+  PanelSums grad_x[P] = {};
 #pragma unroll 1
   for (int first = 0; first < step.hidden; first += kPanel) {
-    PanelSums sums = {};
-    engine.multiply(sums, grad_update);
-    PanelWords grad_activated;
-    round_units<T, 2>(grad_activated, sums);
-    project_hidden<Gated>(step, x, first, engine, [&](int half, float* values, float* gates) {
-      float result[kUnitFloats];
+    PanelSums activated = {};  // at first their gradient
+    engine.multiply(activated, grad_update);
 #pragma unroll
-      for (int i = 0; i < kUnitFloats; ++i) {  // the gradients replace the values and the gates
-        const float value = values[i], grad = widened<T>(grad_activated + half * kUnitWords, i);
-        if constexpr (!Gated) {
-          result[i] = value <= 0 ? 0 : value;
-          values[i] = value <= 0 ? 0 : grad;
-        } else {
-          const float open = cuda::sigmoid(gates[i]), silu = gates[i] * open;
-          result[i] = value * silu;
-          values[i] = grad * silu;
-          gates[i] = grad * value * (open + silu * (1 - open));
-        }
-      }
-      activated.store(result, first + half * kUnit);
-      grad_projected.store(values, first + half * kUnit);
-      if constexpr (Gated) grad_projected.store(gates, step.hidden + first + half * kUnit);
-    });
+    for (int unit = 0; unit < 2; unit += kUnits) {
+      const int row = first + unit * kUnit;
+      PanelSums sums;
+      project_hidden<Gated>(sums, step, x, row, engine);
+      activate_backward<Gated>(sums, activated + unit * kUnitFloats);
+      activated_rows.template store<kUnits>(activated + unit * kUnitFloats, row);
+      PanelWords words;
+      round_units<T, 2>(words, sums);
+      grad_projected.store_words(words, row);
+      grad_projected.store_words(words + kUnitWords, row + (Gated ? step.hidden : kUnit));
+      if (passes_back) engine.spread_back(grad_x, words);
+    }
   }
-  if (!step.grad_z) return;
-  PanelSums grad_x[P] = {};
-  add_product(grad_x, tile, step.grad_projected, engine);
-  write_gradient_of_z(step, tile, x, grad_x);
+  if (passes_back) write_gradient_of_z(step, tile, x, grad_x, engine);
 }
 
 }  // namespace sidelong::layers
