@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "matrix_product.h"
 #include "record.h"
@@ -117,7 +118,8 @@ std::optional<TensorView> output_view_of(const OptionalTensor& tensor) {
 
 void run(const Tensor& beside, const Options& options, const std::function<Plan(const Context&)>& plan_for) {
   Context context{.deterministic = options.deterministic, .kernel = options.kernel, .allow_tf32 = options.allow_tf32};
-  context.matrix_product = matrix_product;
+  std::vector<Tensor> owners;
+  context.matrix_product = [&owners](const auto&... operands) { matrix_product(owners, operands...); };
   if (beside.is_cuda()) {
     context.stream = current_stream(beside.get_device_index());
   } else {
@@ -127,8 +129,9 @@ void run(const Tensor& beside, const Options& options, const std::function<Plan(
   const Plan plan = is_recording() ? plan_and_record(context, plan_for) : plan_for(context);
   if (plan.workspace_bytes() == 0) return plan.run();
   // PyTorch's allocator reuses memory in stream order, so this may be freed right after the launch.
-  const Tensor workspace = new_bytes(beside, static_cast<std::int64_t>(plan.workspace_bytes()));
-  plan.run({static_cast<std::byte*>(output_view_of(workspace).data), plan.workspace_bytes()});
+  owners.push_back(new_bytes(beside, static_cast<std::int64_t>(plan.workspace_bytes())));
+  if (options.saved) owners.push_back(*options.saved);
+  plan.run({static_cast<std::byte*>(output_view_of(owners.front()).data), plan.workspace_bytes()});
 }
 
 void remember_refusal(const std::invalid_argument& refusal) { refusal_of_thread = refusal.what(); }

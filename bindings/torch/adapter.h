@@ -29,6 +29,7 @@ struct Options {
   std::string_view kernel{};
   bool deterministic = false;
   bool allow_tf32 = false;
+  OptionalTensor saved{};  // a layer's, which its matrix products read and write
 };
 
 // Plans a pass and runs it on the device of `beside`, in its current stream or on PyTorch's threads.

@@ -1,6 +1,6 @@
 #include "matrix_product.h"
 
-#include "adapter.h"
+#include <stdexcept>
 
 namespace sidelong::adapter {
 namespace {
@@ -12,28 +12,35 @@ ScalarType scalar_type_of(DataType type) {
   return type == DataType::kFloat16 ? ScalarType::Half : ScalarType::BFloat16;
 }
 
-Tensor tensor_over(const TensorView& view) {
-  using Torch = torch::headeronly::DeviceType;
-  const auto rank = static_cast<std::size_t>(view.rank);
-  const bool is_cuda = view.device.type == DeviceType::kCuda;
-  const torch::stable::Device device(is_cuda ? Torch::CUDA : Torch::CPU, is_cuda ? view.device.index : -1);
-  return torch::stable::from_blob(view.data, {view.shape.data(), rank}, {view.strides.data(), rank}, device,
-                                  scalar_type_of(view.type));
-}
-
 template <class... Arguments>
-void call(const char* name, const char* overload, const Arguments&... arguments) {
+Tensor call(const char* name, const char* overload, const Arguments&... arguments) {
   StableIValue stack[] = {torch::stable::detail::from(arguments)...};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, overload, stack, TORCH_ABI_VERSION));
-  torch::stable::detail::to<Tensor>(stack[0]);  // takes the returned reference, to release it
+  return torch::stable::detail::to<Tensor>(stack[0]);
+}
+
+// from_blob would need no owner. But it asks the driver about the address, which a CUDA graph may not yet have mapped.
+Tensor tensor_over(std::span<const Tensor> owners, const TensorView& view) {
+  for (const Tensor& owner : owners) {
+    const auto offset = reinterpret_cast<std::intptr_t>(view.data) - reinterpret_cast<std::intptr_t>(owner.data_ptr());
+    if (offset < 0 || offset >= owner.numel()) continue;
+    const Tensor typed = call("aten::view", "dtype", owner, scalar_type_of(view.type));
+    AtenTensorHandle handle = nullptr;
+    TORCH_ERROR_CODE_CHECK(
+        aoti_torch__reinterpret_tensor(typed.get(), view.rank, view.shape.data(), view.strides.data(),
+                                       offset / static_cast<std::int64_t>(typed.element_size()), &handle));
+    return Tensor(handle);
+  }
+  throw std::logic_error("sidelong: a matrix product's operand is in neither the workspace nor the saved bytes");
 }
 
 }  // namespace
 
-void matrix_product(const TensorView& a, const TensorView& b, const TensorView& c) {
+void matrix_product(std::span<const Tensor> owners, const TensorView& a, const TensorView& b, const TensorView& c) {
   const char* name = c.rank == 2 ? "aten::mm" : "aten::bmm";
-  if (c.type == a.type) return call(name, "out", tensor_over(a), tensor_over(b), tensor_over(c));
-  call(name, "dtype_out", tensor_over(a), tensor_over(b), scalar_type_of(c.type), tensor_over(c));
+  const Tensor left = tensor_over(owners, a), right = tensor_over(owners, b), out = tensor_over(owners, c);
+  c.type == a.type ? call(name, "out", left, right, out)
+                   : call(name, "dtype_out", left, right, scalar_type_of(c.type), out);
 }
 
 }  // namespace sidelong::adapter

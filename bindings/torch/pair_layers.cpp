@@ -72,7 +72,7 @@ std::string kernel_name(SIDELONG_PARAMETERS) {
 void forward(SIDELONG_PARAMETERS, bool allow_tf32, const Tensor& out, const OptionalTensor& saved) {
   const Call call = SIDELONG_CALL;
   const LayerOutputs outputs{output_view_of(out), output_view_of(saved)};
-  run(z, {.kernel = kernel, .allow_tf32 = allow_tf32}, [&](const Context& context) {
+  run(z, {.kernel = kernel, .allow_tf32 = allow_tf32, .saved = saved}, [&](const Context& context) {
     return std::visit([&](const auto& each) { return plan_layer(each, call.inputs, outputs, context); },
                       call.any_layer);
   });
@@ -81,7 +81,7 @@ void forward(SIDELONG_PARAMETERS, bool allow_tf32, const Tensor& out, const Opti
 void backward(SIDELONG_PARAMETERS, bool allow_tf32, bool deterministic, const Tensor& saved, const Tensor& grad_out,
               const OptionalTensor& grad_z, const Parameters& grad_parameters) {
   const Call call = SIDELONG_CALL;
-  run(z, {kernel, deterministic, allow_tf32}, [&](const Context& context) {
+  run(z, {kernel, deterministic, allow_tf32, saved}, [&](const Context& context) {
     const auto plan = [&]<class Layer>(const Layer& each) {
       LayerGradients<Layer> gradients{view_of(grad_out), output_view_of(grad_z)};
       Affines(grad_parameters).fill(gradients.weights);

@@ -55,7 +55,17 @@ def triangle_multiplication(
         residual: Return `z` plus the update, in `z`'s type. By default the update alone, in autocast's type.
         inplace: Add the update into `z`, and return that. No gradient may be wanted.
     """
-    return _run("triangle_multiplication", locals())
+    affines = (norm_in, a, a_gate, b, b_gate, norm_out, output, output_gate)
+    options = {
+        "mask": mask,
+        "eps": eps,
+        "rms": rms,
+        "dropout_scale": dropout_scale,
+        "residual": residual,
+        "inplace": inplace,
+        "direction": direction,
+    }
+    return _run("triangle_multiplication", z, affines, options)
 
 
 def triangle_attention(
@@ -90,7 +100,19 @@ def triangle_attention(
         transpose_bias: Whether the ending node transposes the bias with `z`. OpenFold3's does not.
         empty: What a query gets when all its keys are hidden: zeros, or the mean of the values.
     """
-    return _run("triangle_attention", locals())
+    affines = (norm, query, key, value, gate, pair_bias, output)
+    options = {
+        "mask": mask,
+        "eps": eps,
+        "rms": rms,
+        "dropout_scale": dropout_scale,
+        "residual": residual,
+        "inplace": inplace,
+        "node": node,
+        "transpose_bias": transpose_bias,
+        "empty": empty,
+    }
+    return _run("triangle_attention", z, affines, options)
 
 
 def transition(
@@ -117,7 +139,16 @@ def transition(
         gate: `[hidden, width]`, for `silu(gate(x)) * hidden(x)`; or None, for `relu(hidden(x))`.
         output: `[width, hidden]`.
     """
-    return _run("transition", locals())
+    affines = (norm, hidden, gate, output)
+    options = {
+        "mask": mask,
+        "eps": eps,
+        "rms": rms,
+        "dropout_scale": dropout_scale,
+        "residual": residual,
+        "inplace": inplace,
+    }
+    return _run("transition", z, affines, options)
 
 
 def pair_bias(z: Tensor, *, norm: Norm, projection: Affine, eps: float = 1e-5, rms: bool = False) -> Tensor:
@@ -128,11 +159,12 @@ def pair_bias(z: Tensor, *, norm: Norm, projection: Affine, eps: float = 1e-5, r
         norm: `[width]`.
         projection: `[heads, width]`.
     """
-    return _run("pair_bias", locals())
+    return _run("pair_bias", z, (norm, projection), {"eps": eps, "rms": rms})
 
 
-def _run(layer: str, arguments: dict[str, Any]) -> Tensor:
-    z: Tensor = arguments["z"]
+def _run(layer: str, z: Tensor, affines: tuple[Any, ...], others: dict[str, Any]) -> Tensor:
+    """The callers name their arguments, since PyTorch 2.11 cannot compile `locals()`."""
+    arguments = {"z": z, **dict(zip(AFFINES[layer], affines, strict=True)), **others}
     tensors, options = _prepare(layer, arguments)
     saves = needs_grad(*tensors)
     if not arguments.get("inplace"):
