@@ -156,6 +156,12 @@ def float_sm80(request):
     yield from use(request)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu("sm80"))])
+def model_device(request):
+    torch.manual_seed(0)
+    return request.param
+
+
 @pytest.fixture
 def uncounted():
     from sidelong.compat.pyg import calls  # here, since it loads PyG

@@ -145,8 +145,11 @@ def _run(layer: str, arguments: dict[str, Any]) -> Tensor:
     if z.numel() != 0 and any(step == 0 and size > 1 for step, size in zip(z.stride(), z.shape, strict=True)):
         raise ValueError(f"{layer}: z must not be expanded, as it is written, got strides {list(z.stride())}")
     forward.into(Outputs(tensors.z, None), tensors, options, False)
-    # Batch axes that cannot merge were copied. Otherwise this copies z onto itself, which PyTorch skips.
-    return z.copy_(tensors.z.view_as(z)) if z.dim() > 4 else z
+    if z.dim() > 4:
+        # Batch axes that cannot merge were copied. Otherwise this copies z onto itself, which PyTorch skips if the
+        # strides are the same. Those of an axis of 1 need not be, so such axes are left out.
+        z.squeeze().copy_(tensors.z.view_as(z).squeeze())
+    return z
 
 
 def _prepare(layer: str, arguments: dict[str, Any]) -> tuple[Inputs, Options]:

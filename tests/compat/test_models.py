@@ -1,51 +1,52 @@
-"""Each model's own layers, from its released package. All but ESMFold need the `models` dependency group."""
+"""Each model's own layers, from its released package. All but the ESMFolds need the `models` dependency group."""
 
 import json
-import os
 import sys
 from functools import partial
-from importlib.util import find_spec
 from pkgutil import resolve_name
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from sidelong.__main__ import main
 from sidelong._cli.bench.model_blocks import MODELS, make_block, randomize
 from sidelong._cli.measure import peak_bytes
 from sidelong.compat import models
-from sidelong.compat.models import _attention
+from sidelong.compat.models import _layers
 from sidelong.compat.models._sites import Model, Site, fingerprint
-from support.models import Calls, check_layer, installed, padding
-
-os.environ.setdefault("LAYERNORM_TYPE", "torch")  # or importing Protenix compiles a CUDA extension
-
-
-def needs(model):
-    return pytest.mark.skipif(find_spec(MODELS[model][0]) is None, reason=f"{MODELS[model][0]} is not installed")
-
-
-def some_models(*names):
-    return pytest.mark.parametrize("model", [pytest.param(name, marks=needs(name)) for name in names])
-
+from support.models import (
+    Calls,
+    assert_matches,
+    check_layer,
+    evaluate,
+    installed,
+    keep_relus_from_zero,
+    left_to_model,
+    needs,
+    padding,
+    some_models,
+)
 
 each_model = some_models(*MODELS)
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu("sm80"))])
-def device(request):
-    torch.manual_seed(0)
-    return request.param
+# A block's five pair layers, and its single state's pair bias, attention and transition.
+PASSES = dict.fromkeys(MODELS, 8) | {"esmfold2": 3}
 
 
-def check_block(model, device, lengths, attentions=3, options=None, patched_options=None, **settings):
+@pytest.fixture
+def device(model_device):
+    return model_device
+
+
+def check_block(model, device, lengths, options=None, patched_options=None, **settings):
     block, mask = make_block(model, device), padding(lengths, device)
     # Protenix's single attention takes no mask, so all of a padded sample's single state depends on the padding.
     single = mask * mask[:, -1:] if model == "protenix" and settings.get("train", True) else mask
     run = partial(block.run, mask=mask, **(options or {}))
     states, kept = block.make_states(*mask.shape, device), (single, mask[:, None] * mask[:, :, None])
     patched_run = partial(run, **(patched_options or {}))
-    check_layer(model, block.module, run, states, kept, attentions, patched_run=patched_run, **settings)
+    check_layer(model, block.module, run, states, kept, PASSES[model], patched_run=patched_run, **settings)
 
 
 @each_model
@@ -58,12 +59,13 @@ def test_block_on_a_padded_batch(model, device, dtype):
 @pytest.mark.parametrize("lengths", [(19,), (19, 11)])
 def test_chunked_inference(model, device, lengths):
     options = {"chunk_size": 8} | ({"inplace_safe": True} if model in ("openfold3", "protenix") else {})
-    check_block(model, device, lengths, attentions=1 + 2 * 3 * len(lengths), options=options, train=False)
+    check_block(model, device, lengths, options=options, train=False)
 
 
 @needs("esmfold")
 def test_chunking_a_batch_copies_no_bias(device):
     layer = resolve_name("transformers.models.esm.modeling_esmfold:EsmFoldTriangleAttention")(8, 8, 4).to(device)
+    layer.linear.register_forward_hook(lambda *_: None)  # so that the layer is not fused, and does chunk
     z = torch.randn(2, 96, 96, 8, device=device)
     scores = 4 * 2 * 4 * 96**3
     with torch.no_grad():
@@ -91,12 +93,94 @@ def test_any_length_and_any_choice_of_kernel(model, options, lengths):
     check_block(model, "cpu", lengths, patched_options=options, train=False)
 
 
-@some_models("boltz", "protenix")
+@some_models("boltz", "boltzgen", "openfold3", "protenix")
 def test_default_settings_need_no_cuequivariance(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuequivariance_torch", None)
-    options = {"use_kernels": True} if model == "boltz" else {"triangle_multiplicative": "cuequivariance"}
-    with pytest.warns(UserWarning, match="triangle multiplication runs in PyTorch"):
-        check_block(model, "cpu", (9, 5), patched_options=options, train=False)
+    check_block(model, "cpu", (9, 5), patched_options=make_block(model, "cpu").shipped, train=False)
+
+
+def padded_call(model, device, lengths=(13, 9)):
+    """A block, and the other arguments of `evaluate`."""
+    block, mask = make_block(model, device), padding(lengths, device)
+    keep_relus_from_zero(block.module)
+    single = mask * mask[:, -1:] if model == "protenix" else mask
+    kept = single, mask[:, None] * mask[:, :, None]
+    return block, partial(block.run, mask=mask), block.make_states(*mask.shape, device), kept
+
+
+@each_model
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_step_with_dropout_has_the_same_gradients(model, device, reentrant):
+    block, run, states, kept = padded_call(model, device)
+    without_dropout, _ = evaluate(block.module, run, states, kept)
+    block.module.train()
+    for module in block.module.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.25  # ESMFold's is 0 by default
+    step = partial(checkpoint, run, use_reentrant=reentrant)
+    exact, _ = evaluate(block.module, step, states, kept)
+    assert torch.equal(exact["output 1"], without_dropout["output 1"]) == (model == "esmfold2")  # which has none
+    with installed(model):
+        assert_matches(evaluate(block.module, step, states, kept)[0], exact)
+    assert not left_to_model()
+
+
+@each_model
+def test_inference_updates_pairs_in_place_and_spares_the_inputs(model, device, monkeypatch):
+    monkeypatch.setattr(_layers, "LEAST_IN_PLACE_ON_GPU", 0)
+    block, run, states, kept = padded_call(model, device, (40, 33))
+    copies = [x.clone() for x in states]
+    # Protenix's own command says that the inputs may be overwritten, but its default kernel does not do so.
+    options = block.shipped | ({"inplace_safe": True} if model == "protenix" else {})
+    in_place = []
+    update = _layers.update
+    monkeypatch.setattr(_layers, "update", lambda *a, **k: in_place.append(k.get("inplace")) or update(*a, **k))
+    with torch.no_grad():
+        exact = run(*states)
+        with installed(model):
+            ours = run(*states, **options)
+    assert sum(map(bool, in_place)) == {"esmfold": 5, "esmfold2": 2}.get(model, 4)
+    assert all(map(torch.equal, states, copies))
+    assert_matches(*({i: x[kept[i].bool()] for i, x in enumerate(each)} for each in (ours, exact)))
+
+
+class Adapted(torch.nn.Linear):
+    """As low-rank adapters do, it keeps the `weight` of the layer that it stands for."""
+
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+@each_model
+@pytest.mark.parametrize("change", ["hook", "class"])
+def test_hooks_and_adapters_on_projections_still_run(model, change, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuequivariance_torch", None)
+    block, run, states, kept = padded_call(model, "cpu")
+    for linear in (each for each in block.module.modules() if isinstance(each, torch.nn.Linear)):
+        if change == "hook":
+            linear.register_forward_hook(lambda _, inputs, out: out.tanh())
+        else:
+            linear.__class__ = Adapted
+    exact, _ = evaluate(block.module, run, states, kept, train=False)
+    options = {} if model == "openfold3" else block.shipped  # its Triton kernels need a GPU
+    with installed(model):
+        ours, calls = evaluate(block.module, partial(run, **options), states, kept, train=False)
+    assert_matches(ours, exact)
+    assert calls == ({} if model == "esmfold2" else {"forward": 3})  # attention alone
+    reason = "has hooks" if change == "hook" else "was replaced or wrapped"
+    assert left_to_model()
+    assert all(path.endswith(reason) for path in left_to_model())
+
+
+@each_model
+def test_each_layer_alone_is_fused(model, device):
+    """A hook on a whole layer has the block call its layers, as a user's own block would."""
+    block, run, states, kept = padded_call(model, device)
+    updates = []
+    layer = next(each for name, each in block.module.named_modules() if name.endswith("tri_mul_in"))
+    layer.register_forward_hook(lambda _, inputs, out: updates.append(out[kept[1].bool()]))
+    check_layer(model, block.module, run, states, kept, PASSES[model])
+    torch.testing.assert_close(*updates, atol=1e-4, rtol=0)
 
 
 def layer_of(path, device, *args, **kwargs):
@@ -124,7 +208,7 @@ def test_boltz_diffusion_samples(device, generation, keys):
         step = partial(layer, mask=mask, multiplicity=3, to_keys=to_keys if keys > 20 else None, model_cache={})
         return step(step(s, z), None)
 
-    check_layer("boltz", layer, run, randn(device, (6, 20, 96), (2, 20, keys, 16)), [mask], 3 - generation)
+    check_layer("boltz", layer, run, randn(device, (6, 20, 96), (2, 20, keys, 16)), [mask], 4 - generation)
 
 
 OPENFOLD3 = "openfold3.core.model.layers"
@@ -152,20 +236,30 @@ def test_openfold3_msa_rows(device, options, attentions):
 
 
 @needs("openfold3")
-@pytest.mark.parametrize(("chunk_size", "attentions"), [(None, 1), (8, 12)])
-def test_openfold3_templates(device, chunk_size, attentions):
-    layer = layer_of(f"{OPENFOLD3}.triangular_attention:TriangleAttention", device, 64, 16, 4)
+@pytest.mark.parametrize("starting", [True, False])
+@pytest.mark.parametrize("transpose_bias", [True, False])
+def test_openfold3_templates(device, starting, transpose_bias):
+    layer = layer_of(f"{OPENFOLD3}.triangular_attention:TriangleAttention", device, 64, 16, 4, starting)
     mask = padding((12, 7), device)
     mask = (mask[:, None] * mask[:, :, None])[:, None]
-    run = partial(layer, mask=mask, chunk_size=chunk_size)
-    check_layer("openfold3", layer, run, randn(device, (2, 3, 12, 12, 64)), [mask.expand(2, 3, 12, 12)], attentions)
+    run = partial(layer, mask=mask, transpose_bias=transpose_bias, chunk_size=8)
+    check_layer("openfold3", layer, run, randn(device, (2, 3, 12, 12, 64)), [mask.expand(2, 3, 12, 12)], 1)
+
+
+@needs("openfold3")
+def test_openfold3_fused_projections_and_relu(device):
+    path = "openfold3.core.model.latent.base_blocks:PairBlock"
+    block = layer_of(path, device, 64, 32, 16, 4, "relu", 2, 0.25, fuse_projection_weights=True, inf=1e9)
+    mask = padding((12, 7), device)
+    mask = mask[:, None] * mask[:, :, None]
+    check_layer("openfold3", block, partial(block, pair_mask=mask), randn(device, (2, 12, 12, 64)), [mask], 5)
 
 
 @needs("protenix")
 @pytest.mark.parametrize("efficient", [False, True])
 @pytest.mark.parametrize(
     ("options", "attentions"),
-    [({}, 1), ({"n_queries": 8, "n_keys": 16}, 1), ({"n_queries": 8, "n_keys": 16, "chunk_size": 25}, 2)],
+    [({}, 2), ({"n_queries": 8, "n_keys": 16}, 1), ({"n_queries": 8, "n_keys": 16, "chunk_size": 25}, 2)],
     ids=["tokens", "atoms", "chunked atoms"],
 )
 def test_protenix_diffusion_samples(device, options, attentions, efficient):
@@ -179,7 +273,7 @@ def test_protenix_diffusion_samples(device, options, attentions, efficient):
 def test_esmfold_without_a_mask():
     block = make_block("esmfold", "cpu")
     kept = torch.ones(1, 7), torch.ones(1, 7, 7)
-    check_layer("esmfold", block.module, block.run, block.make_states(1, 7, "cpu"), kept, 3, train=False)
+    check_layer("esmfold", block.module, block.run, block.make_states(1, 7, "cpu"), kept, 8, train=False)
 
 
 @needs("esmfold")
@@ -196,17 +290,17 @@ def test_whole_esmfold_folds_alike(device):
         before = model(residues, mask).positions
         with installed("esmfold"), Calls() as calls:
             after = model(residues, mask).positions
-    assert calls.counts["forward"] == 2 * 2 * (1 + 2 * 2)  # it chunks by default, so each sample has its own calls
+    assert calls.counts["forward"] == 2 * 2 * PASSES["esmfold"]
     torch.testing.assert_close(after[:, mask.bool()], before[:, mask.bool()], atol=1e-3, rtol=0)
 
 
-@needs("esmfold")
-def test_compiles_as_one_graph():
-    layer = layer_of("transformers.models.esm.modeling_esmfold:EsmFoldTriangleAttention", "cpu", 32, 8, 4)
-    z = torch.randn(2, 12, 12, 32)
-    before = layer(z)
-    with installed("esmfold"):
-        torch.testing.assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(z), before)
+@some_models("boltz", "esmfold")
+def test_compiles_as_one_graph(model):
+    _, run, states, kept = padded_call(model, "cpu")
+    before = run(*states)[1]
+    with installed(model):
+        after = torch.compile(run, backend="aot_eager", fullgraph=True)(*states)[1]
+    assert_matches({"z": after[kept[1].bool()]}, {"z": before[kept[1].bool()]})
 
 
 @needs("esmfold")
@@ -242,7 +336,7 @@ def test_a_changed_site_is_an_error_and_changes_nothing(model, monkeypatch):
         outer, _, name = inner.rpartition(".")
         with monkeypatch.context() as patch:
             patch.setattr(resolve_name(f"{module}:{outer}"), name, padding)
-            with pytest.raises(RuntimeError, match=f"{site.path} has changed.*sidelong knows the attention of"):
+            with pytest.raises(RuntimeError, match=f"{site.path} has changed.*sidelong knows the layers of"):
                 models.install(model)
         assert functions_of(model) == before
 
@@ -250,7 +344,7 @@ def test_a_changed_site_is_an_error_and_changes_nothing(model, monkeypatch):
 @pytest.mark.parametrize("path", ["json.moved:loads", "json:Renamed.decode", "json:renamed"])
 def test_a_missing_site_is_an_error(path, monkeypatch):
     monkeypatch.setitem(models._MODELS, "boltz", Model("json", "1.0", [Site(path, "")]))
-    with pytest.raises(RuntimeError, match=f"{path} is missing. sidelong knows the attention of json 1.0"):
+    with pytest.raises(RuntimeError, match=f"{path} is missing. sidelong knows the layers of json 1.0"):
         models.install("boltz")
 
 
@@ -274,7 +368,7 @@ def test_a_fingerprint_sees_code_and_not_prose():
 
 def test_bad_names_and_absent_packages(monkeypatch):
     for call in (models.install, models.uninstall):
-        with pytest.raises(ValueError, match=r"model must be one of 'boltz', 'esmfold', .* got 'alphafold'"):
+        with pytest.raises(ValueError, match=r"model must be one of 'boltz', 'boltzgen', .* got 'alphafold'"):
             call("alphafold")
     monkeypatch.setitem(sys.modules, "boltz", None)
     with pytest.raises(ModuleNotFoundError, match="boltz"):
@@ -313,6 +407,6 @@ def test_bench_reports_running_out_of_memory_and_stops_at_a_wrong_result(tmp_pat
     assert ["ms" in each["both"] for each in contenders.values()] == [True, False]
     assert "before, both: out of memory" in capsys.readouterr().out
 
-    monkeypatch.setattr(_attention, "as_pair_bias", lambda *_: None)
+    monkeypatch.setattr(_layers, "update", lambda layer, z, *_, **__: z)
     with pytest.raises(SystemExit, match="was not timed"):
         bench(tmp_path, "cpu", "esmfold-8")

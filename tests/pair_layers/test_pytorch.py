@@ -75,6 +75,16 @@ def test_block_in_place(each_device):
     assert_near([z], [expected.double()])
 
 
+def test_in_place_on_one_template_of_several(each_device):
+    block, (z, _) = make_block(each_device), make_pairs(each_device, n=9)
+    templates = torch.stack([z[:1], z[:1]], 1)
+    with torch.inference_mode():
+        expected = block(templates[:, 1:])
+        block(templates[:, 1].unsqueeze(1), inplace=True)
+    assert_near([templates[:, 1:]], [expected.double()])
+    assert torch.equal(templates[:, 0], z[:1])
+
+
 @pytest.mark.parametrize("layer", UPDATES)
 def test_in_place_memory(each_device, layer):
     """U is one pair tensor in the products' type."""

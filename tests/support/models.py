@@ -1,17 +1,37 @@
 """Runs a protein model's own layer with and without sidelong, and compares the two."""
 
-from collections import Counter, defaultdict
+import itertools
+import os
+from collections import Counter
 from contextlib import contextmanager
+from importlib.util import find_spec
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sidelong._cli.bench.model_blocks import MODELS
 from sidelong.compat import models
+
+os.environ.setdefault("LAYERNORM_TYPE", "torch")  # or importing Protenix compiles a CUDA extension
+
+
+def needs(model):
+    return pytest.mark.skipif(find_spec(MODELS[model][0]) is None, reason=f"{MODELS[model][0]} is not installed")
+
+
+def some_models(*names):
+    return pytest.mark.parametrize("model", [pytest.param(name, marks=needs(name)) for name in names])
+
+
+def left_to_model():
+    return [path for path in models.calls if path.startswith("model:")]
 
 
 @contextmanager
 def installed(model):
     models.install(model)
+    models.calls.clear()
     try:
         yield
     finally:
@@ -42,6 +62,7 @@ def evaluate(module, run, inputs, kept, dtype=torch.float32, train=True):
     """The outputs where `kept`, each gradient of a loss on those, and the calls made. 16-bit types use autocast."""
     inputs = [x.clone().requires_grad_(train) for x in inputs]
     device = inputs[0].device
+    torch.manual_seed(2)  # for dropout
     with Calls() as calls, torch.set_grad_enabled(train):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             outputs = run(*inputs)
@@ -51,27 +72,20 @@ def evaluate(module, run, inputs, kept, dtype=torch.float32, train=True):
             generator = torch.Generator().manual_seed(1)
             loss = sum((x * torch.randn(x.shape, generator=generator).to(device)).sum() for x in results.values())
             leaves = {f"input {i}": x for i, x in enumerate(inputs)} | dict(module.named_parameters())
-            grads = torch.autograd.grad(loss, list(leaves.values()))
-            results |= {f"gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
+            module.zero_grad()
+            loss.backward()
+            results |= {f"gradient of {name}": leaf.grad for name, leaf in leaves.items()}
+    results["the next random numbers"] = torch.rand(4, device=device)
     return results, calls.counts
 
 
-@contextmanager
-def relus_as_in_first_run(module):
+@torch.no_grad()
+def keep_relus_from_zero(module):
     """Among millions of inputs, rounding takes a few across zero, and each then moves every gradient by about 1e-4."""
-    passed = defaultdict(list)
-    calls = Counter()
-
-    def replay(layer, inputs, output):
-        if calls[layer] == len(passed[layer]):
-            passed[layer].append(inputs[0] > 0)
-        calls[layer] += 1
-        return inputs[0] * passed[layer][calls[layer] - 1]
-
-    hooks = [layer.register_forward_hook(replay) for layer in module.modules() if isinstance(layer, torch.nn.ReLU)]
-    yield calls.clear
-    for hook in hooks:
-        hook.remove()
+    for layers in (each for each in module.modules() if isinstance(each, torch.nn.Sequential)):
+        for linear, activation in itertools.pairwise(layers):
+            if isinstance(activation, torch.nn.ReLU) and getattr(linear, "bias", None) is not None:
+                linear.bias.copy_(5 * linear.bias.sign())
 
 
 def assert_matches(ours, exact, rounded=None):
@@ -92,15 +106,14 @@ def assert_matches(ours, exact, rounded=None):
     assert not wrong, "\n".join(wrong)
 
 
-def check_layer(model, module, run, inputs, kept, attentions, dtype=torch.float32, train=True, patched_run=None):
-    """`attentions` is how many calls must reach sidelong, in each direction. None may be left to PyTorch."""
-    # In 16 bits, such crossings are part of the model's own error.
-    with relus_as_in_first_run(module if dtype == torch.float32 else torch.nn.Module()) as next_run:
-        exact, calls = evaluate(module, run, inputs, kept, train=train)
-        assert calls.keys() == {"pytorch"}
-        rounded = None if dtype == torch.float32 else evaluate(module, run, inputs, kept, dtype, train)[0]
-        next_run()
-        with installed(model):
-            ours, calls = evaluate(module, patched_run or run, inputs, kept, dtype, train)
-    assert calls == Counter(forward=attentions, backward=attentions * train)
+def check_layer(model, module, run, inputs, kept, passes, dtype=torch.float32, train=True, patched_run=None):
+    """`passes` is how many calls must reach sidelong, in each direction. No attention may be left to PyTorch."""
+    if dtype == torch.float32:  # in 16 bits, such crossings are part of the model's own error
+        keep_relus_from_zero(module)
+    exact, calls = evaluate(module, run, inputs, kept, train=train)
+    assert calls.keys() <= {"pytorch"}
+    rounded = None if dtype == torch.float32 else evaluate(module, run, inputs, kept, dtype, train)[0]
+    with installed(model):
+        ours, calls = evaluate(module, patched_run or run, inputs, kept, dtype, train)
+    assert calls == Counter(forward=passes, backward=passes * train)
     assert_matches(ours, exact, rounded)

@@ -1,8 +1,9 @@
 """One block of each protein model's trunk, from the model's own package, at its released sizes."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -18,29 +19,39 @@ class Block:
     single_width: int
     # Of the single and pair states, the mask of tokens and the model's own options. Returns the two states.
     run: Callable[..., tuple[Tensor, Tensor]]
+    # The options with which the model's own command asks for its GPU kernels.
+    shipped: Mapping[str, Any] = field(default_factory=dict)
+    pair_width: int = PAIR_WIDTH
 
     def make_states(self, batch: int, tokens: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
         single = torch.randn(batch, tokens, self.single_width, device=device)
-        return single, torch.randn(batch, tokens, tokens, PAIR_WIDTH, device=device)
+        return single, torch.randn(batch, tokens, tokens, self.pair_width, device=device)
 
 
 def _pairs(mask: Tensor) -> Tensor:
     return mask[:, :, None] * mask[:, None]
 
 
-def _boltz() -> Block:
-    module = resolve_name("boltz.model.layers.pairformer:PairformerLayer")(384, PAIR_WIDTH, v2=True)
+def _boltz(package: str, **settings: Any) -> Block:
+    module = resolve_name(f"{package}.model.layers.pairformer:PairformerLayer")(384, PAIR_WIDTH, **settings)
 
     def run(s: Tensor, z: Tensor, mask: Tensor, chunk_size: int | None = None, **options: Any) -> tuple[Tensor, Tensor]:
         return module(s, z, mask, _pairs(mask), chunk_size, **options)
 
-    return Block(module, 384, run)
+    return Block(module, 384, run, {"use_kernels": True})
 
 
 def _esmfold() -> Block:
     config = resolve_name("transformers.models.esm.configuration_esm:TrunkConfig")()
     module = resolve_name("transformers.models.esm.modeling_esmfold:EsmFoldTriangularSelfAttentionBlock")(config)
     return Block(module, config.sequence_state_dim, module)
+
+
+def _esmfold2() -> Block:
+    """It has no single state, so that is passed through."""
+    config = resolve_name("transformers.models.esmfold2.configuration_esmfold2:EsmFold2Config")()
+    module = resolve_name("transformers.models.esmfold2.modeling_esmfold2:EsmFold2PairUpdateLayer")(config)
+    return Block(module, 1, lambda s, z, mask, **_: (s * 1, module(z, _pairs(mask))), {}, config.pairwise_hidden_size)
 
 
 def _openfold3() -> Block:
@@ -58,19 +69,27 @@ def _openfold3() -> Block:
         fuse_projection_weights=False,
         inf=1e9,
     )
-    return Block(module, 384, lambda s, z, mask, **options: module(s, z, mask, _pairs(mask), **options))
+    return Block(
+        module,
+        384,
+        lambda s, z, mask, **options: module(s, z, mask, _pairs(mask), **options),
+        {"use_triton_triangle_kernels": True},
+    )
 
 
 def _protenix() -> Block:
     os.environ.setdefault("LAYERNORM_TYPE", "torch")  # or the import compiles a CUDA extension
     module = resolve_name("protenix.model.modules.pairformer:PairformerBlock")()
-    return Block(module, 384, lambda s, z, mask, **options: module(s, z, _pairs(mask), **options))
+    shipped = dict.fromkeys(("triangle_multiplicative", "triangle_attention"), "cuequivariance")
+    return Block(module, 384, lambda s, z, mask, **options: module(s, z, _pairs(mask), **options), shipped)
 
 
 # Each model's package, and its block.
-MODELS = {
-    "boltz": ("boltz", _boltz),
+MODELS: dict[str, tuple[str, Callable[[], Block]]] = {
+    "boltz": ("boltz", partial(_boltz, "boltz", v2=True)),
+    "boltzgen": ("boltzgen", partial(_boltz, "boltzgen")),
     "esmfold": ("transformers", _esmfold),
+    "esmfold2": ("transformers", _esmfold2),
     "openfold3": ("openfold3", _openfold3),
     "protenix": ("protenix", _protenix),
 }

@@ -1,13 +1,16 @@
-"""Routes the attention of protein models, and of Pointcept's Point Transformers, to sidelong."""
+"""Routes the pair layers of protein models, and the attention of Pointcept's Point Transformers, to sidelong."""
 
-from sidelong.compat.models import _boltz, _esmfold, _openfold3, _pointcept, _protenix
+from sidelong.compat.models import _boltz, _boltzgen, _esmfold, _esmfold2, _openfold3, _pointcept, _protenix
+from sidelong.compat.models._calls import calls
 from sidelong.compat.models._sites import Model, Original, replace
 
-__all__ = ["install", "uninstall"]
+__all__ = ["calls", "install", "uninstall"]
 
 _MODELS = {
     "boltz": _boltz.MODEL,
+    "boltzgen": _boltzgen.MODEL,
     "esmfold": _esmfold.MODEL,
+    "esmfold2": _esmfold2.MODEL,
     "openfold3": _openfold3.MODEL,
     "pointcept": _pointcept.MODEL,
     "protenix": _protenix.MODEL,
@@ -16,10 +19,13 @@ _originals: dict[str, list[Original]] = {}
 
 
 def install(model: str) -> None:
-    """Makes "boltz", "esmfold", "openfold3", "pointcept" or "protenix" use sidelong. A second call does nothing.
+    """Makes a model use sidelong, in the whole process. A second call does nothing.
+
+    Args:
+        model: "boltz", "boltzgen", "esmfold", "esmfold2", "openfold3", "pointcept" or "protenix".
 
     Raises:
-        RuntimeError: The model's attention code is not that of a version that sidelong knows. Nothing is changed.
+        RuntimeError: The model's code is not that of a version that sidelong knows. Nothing is changed.
     """
     found = _find("install", model)
     if model not in _originals:

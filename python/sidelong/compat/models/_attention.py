@@ -1,10 +1,8 @@
 """What the models have in common, since all descend from OpenFold."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from functools import reduce
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch.nn.functional import threshold
 
 from sidelong._pair_attention import pair_attention
 from sidelong.compat._bias import as_pair_bias
+from sidelong.compat.models._calls import count
 from sidelong.compat.models._sites import Function
 
 # A mask below this rounds the logits away in the models' float32, so that a row of padding gets the mean of v.
@@ -50,6 +49,7 @@ def attend(
     def arrange(x: Tensor | None) -> Any:
         return None if x is None else x.transpose(rows, -4)
 
+    count("pair_attention")
     inputs = map(arrange, (widen(q), widen(k), widen(v), bias, mask))
     out = pair_attention(*inputs, gate=None if gate is None else arrange(widen(gate)), scale=scale, empty="mean")
     return out.transpose(rows, -4).reshape(q.shape)
@@ -103,17 +103,3 @@ def chunk_each_sample(chunk_layer: Function) -> Function:
         return torch.stack(parts).unflatten(0, batch) if _out is None else _out
 
     return chunk
-
-
-def spare_cuequivariance(forward: Function, argument: str, asked: object, plain: object) -> Function:
-    """Some models default to cuEquivariance for triangle multiplication too, and stop if it is not installed."""
-    if find_spec("cuequivariance_torch") is not None:
-        return forward
-
-    def without(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get(argument) == asked:
-            warnings.warn("cuEquivariance is not installed, so triangle multiplication runs in PyTorch", stacklevel=1)
-            kwargs[argument] = plain
-        return forward(*args, **kwargs)
-
-    return without

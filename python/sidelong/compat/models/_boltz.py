@@ -1,42 +1,18 @@
-"""Boltz-1 and Boltz-2. Each has its own layer for single, diffusion and atom attention."""
+"""Boltz-1 and Boltz-2. Each has its own blocks, and its own layer for single, diffusion and atom attention."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from sidelong.compat.models._attention import (
-    attend,
-    chunk_each_sample,
-    gated_attention,
-    join_heads,
-    spare_cuequivariance,
-    split_heads,
-)
+from sidelong.compat.models import _boltz_layers as shared
+from sidelong.compat.models._attention import chunk_each_sample
+from sidelong.compat.models._layers import add, attend_as_openfold
+from sidelong.compat.models._plain import if_plain
 from sidelong.compat.models._sites import Model, Site
 
 
-def _triangle(
-    self: Any, q_x: Tensor, kv_x: Tensor, tri_bias: Tensor, mask_bias: Tensor, mask: Tensor, use_kernels: bool = False
-) -> Tensor:
-    return gated_attention(self, q_x, kv_x, [mask_bias, tri_bias])
-
-
-def _attend_samples(layer: Any, queries: Tensor, keys: Tensor, bias: Tensor, mask: Tensor, samples: int) -> Tensor:
-    """The first axis is batch times samples, except in the bias. A batch's samples become rows that share it."""
-    projected = layer.proj_q(queries), layer.proj_k(keys), layer.proj_v(keys), layer.proj_g(queries)
-    q, k, v, gate = (split_heads(x, layer.num_heads).unflatten(0, (-1, samples)) for x in projected)
-    key_mask = (layer.inf * (mask.float() - 1)).expand(len(queries), -1).unflatten(0, (-1, samples))
-    out = attend(q, k, v, [bias[:, None], key_mask[:, :, None, None]], gate, in_float32=True)
-    return layer.proj_o(join_heads(out.flatten(0, 1)))
-
-
-def _boltz2(self: Any, s: Tensor, z: Tensor, mask: Tensor, k_in: Tensor, multiplicity: int = 1) -> Tensor:
-    return _attend_samples(self, s, k_in, self.proj_z(z), mask, multiplicity)
-
-
-def _boltz1(
+def _boltz1_attention(
     self: Any,
     s: Tensor,
     z: Tensor,
@@ -50,28 +26,64 @@ def _boltz1(
         keys, mask = to_keys(queries), to_keys(mask[..., None])[..., 0]
     cache = {} if model_cache is None else model_cache
     if "z" not in cache:
-        cache["z"] = self.proj_z(z)
-    return _attend_samples(self, queries, keys, cache["z"], mask, multiplicity)
+        cache["z"] = shared.project_bias(self, z)
+    return shared.attend_samples(self, queries, keys, cache["z"], mask, multiplicity)
+
+
+def _boltz1_block(
+    self: Any, s: Tensor, z: Tensor, mask: Tensor, pair_mask: Tensor, *_: Any, **__: Any
+) -> tuple[Tensor, Tensor]:
+    z = shared.update_pairs(self, z, pair_mask, self.dropout, self.transition_z)
+    if not self.no_update_s:
+        s = add(shared.transition_of(self.transition_s), s + self.attention(s, z, mask), owned=False)
+    return s, z
+
+
+def _boltz1_msa_block(
+    self: Any,
+    z: Tensor,
+    m: Tensor,
+    token_mask: Tensor,
+    msa_mask: Tensor,
+    chunk_heads_pwa: bool = False,
+    chunk_size_transition_z: int | None = None,
+    chunk_size_transition_msa: int | None = None,
+    chunk_size_outer_product: int | None = None,
+    *_: Any,
+    **__: Any,
+) -> tuple[Tensor, Tensor]:
+    scale = shared.draw_dropout(self, self.msa_dropout, m)
+    m = m.addcmul(scale, self.pair_weighted_averaging(m, z, token_mask, chunk_heads_pwa))
+    m = add(shared.transition_of(self.msa_transition), m, owned=True)
+    z = z + self.outer_product_mean(m, msa_mask, chunk_size_outer_product)
+    return shared.update_pairs(self, z, token_mask, self.z_dropout, self.z_transition, owned=True), m
 
 
 _LAYERS = "boltz.model.layers"
+_MODULES = "boltz.model.modules"
 _TRIANGLE = f"{_LAYERS}.triangular_attention"
-_multiplication = partial(spare_cuequivariance, argument="use_kernels", asked=True, plain=False)
 
 MODEL = Model(
     "boltz",
     "2.2.0 and 2.2.1",
     [
-        Site(f"{_TRIANGLE}.primitives:Attention.forward", "446859de", new=_triangle),
+        Site(f"{_TRIANGLE}.primitives:Attention.forward", "446859de", new=shared.triangle),
         Site(f"{_TRIANGLE}.primitives:Attention._prep_qkv", "2e1da314"),
         Site(f"{_TRIANGLE}.primitives:Attention._wrap_up", "aaa3371e"),
         Site(f"{_TRIANGLE}.primitives:_attention", "cd3b6e3b"),
-        Site(f"{_TRIANGLE}.attention:TriangleAttention.forward", "3447daad"),
+        Site(f"{_TRIANGLE}.attention:TriangleAttention.forward", "3447daad", wrap=if_plain(attend_as_openfold)),
         Site(f"{_TRIANGLE}.attention:TriangleAttention._chunk", "b4a28a10"),
         Site(f"{_TRIANGLE}.attention:chunk_layer", "4d10d673", wrap=chunk_each_sample),
-        Site(f"{_LAYERS}.attention:AttentionPairBias.forward", "dd37bacd", new=_boltz1),
-        Site(f"{_LAYERS}.attentionv2:AttentionPairBias.forward", "d8b10926", new=_boltz2),
-        Site(f"{_LAYERS}.triangular_mult:TriangleMultiplicationOutgoing.forward", "f5fa0d84", wrap=_multiplication),
-        Site(f"{_LAYERS}.triangular_mult:TriangleMultiplicationIncoming.forward", "fb4cf266", wrap=_multiplication),
+        Site(f"{_LAYERS}.attention:AttentionPairBias.forward", "dd37bacd", new=_boltz1_attention),
+        Site(f"{_LAYERS}.attentionv2:AttentionPairBias.forward", "d8b10926", new=shared.single_attention),
+        Site(f"{_LAYERS}.triangular_mult:TriangleMultiplicationOutgoing.forward", "f5fa0d84", wrap=shared.outgoing),
+        Site(f"{_LAYERS}.triangular_mult:TriangleMultiplicationIncoming.forward", "fb4cf266", wrap=shared.incoming),
+        Site(f"{_LAYERS}.transition:Transition.forward", "3f5d9740", wrap=shared.any_transition),
+        Site(f"{_LAYERS}.pair_averaging:PairWeightedAveraging.forward", "dbc3b9c9", new=shared.pair_weighted_averaging),
+        Site(f"{_LAYERS}.dropout:get_dropout_mask", "2ff1cd85 a3b8364b"),
+        Site(f"{_LAYERS}.pairformer:PairformerLayer.forward", "a2ccbde4", wrap=shared.block),
+        Site(f"{_LAYERS}.pairformer:PairformerNoSeqLayer.forward", "a619e62f", wrap=shared.pair_block),
+        Site(f"{_MODULES}.trunk:PairformerLayer.forward", "42aefb07", wrap=if_plain(_boltz1_block)),
+        Site(f"{_MODULES}.trunk:MSALayer.forward", "68983bf1", wrap=if_plain(_boltz1_msa_block)),
     ],
 )

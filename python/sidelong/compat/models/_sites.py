@@ -49,7 +49,7 @@ def _check(model: Model, site: Site) -> Original:
     __import__(model.package)  # a package that is not installed is not a changed one
     module, _, inner = site.path.partition(":")
     outer, _, name = inner.rpartition(".")
-    advice = f"sidelong knows the attention of {model.package} {model.versions}; install one of those"
+    advice = f"sidelong knows the layers of {model.package} {model.versions}; install one of those"
     try:
         owner = resolve_name(f"{module}:{outer}")
         function = getattr(owner, name)

@@ -1,0 +1,150 @@
+"""The layers and blocks that Boltz-1, Boltz-2 and BoltzGen share."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sidelong._pair_layers import Direction, transition, triangle_multiplication
+from sidelong.compat.models._attention import attend, gated_attention, join_heads, split_heads
+from sidelong.compat.models._layers import (
+    Layer,
+    add,
+    affine,
+    bias_of,
+    halves,
+    is_ending_node,
+    openfold_attention,
+    update,
+)
+from sidelong.compat.models._plain import if_plain
+
+# Pair-weighted averaging takes this many elements of the MSA at once, where the model asks for chunks.
+_MSA_CHUNK = 2**26
+
+
+def _multiplication(layer: Any, direction: Direction) -> Layer:
+    (a, b), (a_gate, b_gate) = halves(layer.p_in), halves(layer.g_in)
+    return partial(
+        triangle_multiplication,
+        direction=direction,
+        norm_in=affine(layer.norm_in),
+        a=a,
+        a_gate=a_gate,
+        b=b,
+        b_gate=b_gate,
+        norm_out=affine(layer.norm_out),
+        output=affine(layer.p_out),
+        output_gate=affine(layer.g_out),
+        eps=layer.norm_in.eps,
+    )
+
+
+def transition_of(layer: Any) -> Layer:
+    weights = {"gate": affine(layer.fc1), "hidden": affine(layer.fc2), "output": affine(layer.fc3)}
+    return partial(transition, norm=affine(layer.norm), **weights, eps=layer.norm.eps)
+
+
+def _outgoing(self: Any, x: Tensor, mask: Tensor, use_kernels: bool = False) -> Tensor:
+    return update(_multiplication(self, "outgoing"), x, mask)
+
+
+def _incoming(self: Any, x: Tensor, mask: Tensor, use_kernels: bool = False) -> Tensor:
+    return update(_multiplication(self, "incoming"), x, mask)
+
+
+def _transition(self: Any, x: Tensor, chunk_size: int | None = None) -> Tensor:
+    return update(transition_of(self), x)
+
+
+def _changes_width(layer: Any) -> str | None:
+    return "it changes the width" if layer.fc3.out_features != layer.fc1.in_features else None
+
+
+outgoing = if_plain(_outgoing, without="use_kernels")
+incoming = if_plain(_incoming, without="use_kernels")
+any_transition = if_plain(_transition, unless=_changes_width)
+
+
+def draw_dropout(block: Any, rate: float, x: Tensor, columnwise: bool = False) -> Tensor:
+    """With the model's own function, which draws random numbers in inference too."""
+    package = type(block.transition_z if hasattr(block, "transition_z") else block.msa_transition).__module__
+    module = sys.modules[package.removesuffix("transition") + "dropout"]
+    return module.get_dropout_mask(rate, x, block.training, columnwise)
+
+
+def update_pairs(block: Any, z: Tensor, mask: Tensor, rate: float, feed_forward: Any, owned: bool = False) -> Tensor:
+    layers = (
+        _multiplication(block.tri_mul_out, "outgoing"),
+        _multiplication(block.tri_mul_in, "incoming"),
+        openfold_attention(block.tri_att_start),
+        openfold_attention(block.tri_att_end),
+    )
+    for layer in layers:
+        scale = draw_dropout(block, rate, z, columnwise=is_ending_node(layer))
+        if z.dtype != scale.dtype:  # the scale promotes the model's z to float32
+            z, owned = z.to(scale.dtype), True
+        z, owned = add(layer, z, mask, scale, owned=owned), True
+    return add(transition_of(feed_forward), z, owned=True)
+
+
+def _pair_block(self: Any, z: Tensor, pair_mask: Tensor, *_: Any, **__: Any) -> Tensor:
+    return update_pairs(self, z, pair_mask, self.dropout, self.transition_z)
+
+
+def _block(
+    self: Any, s: Tensor, z: Tensor, mask: Tensor, pair_mask: Tensor, *_: Any, **__: Any
+) -> tuple[Tensor, Tensor]:
+    z = _pair_block(self, z, pair_mask)
+    with torch.autocast("cuda", enabled=False):
+        s = s.float()
+        normed = self.pre_norm_s(s)
+        s = s + self.attention(s=normed, z=z, mask=mask.float(), k_in=normed)
+        return self.s_post_norm(add(transition_of(self.transition_s), s, owned=False)), z
+
+
+pair_block, block = if_plain(_pair_block), if_plain(_block)
+
+
+def triangle(
+    self: Any, q_x: Tensor, kv_x: Tensor, tri_bias: Tensor, mask_bias: Tensor, mask: Tensor, use_kernels: bool = False
+) -> Tensor:
+    return gated_attention(self, q_x, kv_x, [mask_bias, tri_bias])
+
+
+def project_bias(layer: Any, z: Tensor) -> Tensor:
+    """Boltz-2's diffusion layers are given their bias, and only move its heads."""
+    projection = layer.proj_z
+    return bias_of(z, projection[0], projection[1]) if type(projection) is torch.nn.Sequential else projection(z)
+
+
+def attend_samples(layer: Any, queries: Tensor, keys: Tensor, bias: Tensor, mask: Tensor, samples: int) -> Tensor:
+    """The first axis is batch times samples, except in the bias. A batch's samples become rows that share it."""
+    projected = layer.proj_q(queries), layer.proj_k(keys), layer.proj_v(keys), layer.proj_g(queries)
+    q, k, v, gate = (split_heads(x, layer.num_heads).unflatten(0, (-1, samples)) for x in projected)
+    if getattr(layer, "use_qk_norm", False):
+        q, k = layer.q_norm(q), layer.k_norm(k)
+    key_mask = (layer.inf * (mask.float() - 1)).expand(len(queries), -1).unflatten(0, (-1, samples))
+    out = attend(q, k, v, [bias[:, None], key_mask[:, :, None, None]], gate, in_float32=True)
+    return layer.proj_o(join_heads(out.flatten(0, 1)))
+
+
+def single_attention(self: Any, s: Tensor, z: Tensor, mask: Tensor, k_in: Tensor, multiplicity: int = 1) -> Tensor:
+    return attend_samples(self, s, k_in, project_bias(self, z), mask, multiplicity)
+
+
+def pair_weighted_averaging(self: Any, m: Tensor, z: Tensor, mask: Tensor, chunk_heads: object = True) -> Tensor:
+    """Where the model would take one head at a time, this takes some rows of the MSA at a time."""
+    weights = (bias_of(z, self.norm_z, self.proj_z) + self.inf * (mask[:, None] - 1)).softmax(-1)
+
+    def average(rows: Tensor) -> Tensor:
+        rows = self.norm_m(rows)
+        values = self.proj_m(rows).unflatten(-1, (self.num_heads, -1))
+        averaged = torch.einsum("bhij,bsjhd->bsihd", weights.to(values.dtype), values)
+        return self.proj_o((self.proj_g(rows).sigmoid().view_as(values) * averaged).flatten(-2))
+
+    if not chunk_heads or self.training:
+        return average(m)
+    return torch.cat([average(rows) for rows in m.split(max(1, _MSA_CHUNK // m[:, 0].numel()), 1)], 1)
