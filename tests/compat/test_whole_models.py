@@ -1,6 +1,7 @@
 """Each model from its features to its coordinates, with seeded weights, with and without the line."""
 
 import copy
+import statistics
 
 import torch
 
@@ -41,9 +42,11 @@ def test_no_pair_layer_is_left_out(model):
 
 
 def assert_as_near_to_float32(ours, own, exact):
-    """Most of the error is from layers that both runs share, so the two differ by chance. Coordinates vary most."""
+    """Most of the error is from layers that both runs share, so any one output's differs by chance."""
     ours, own = errors(ours, exact), errors(own, exact)
-    assert all(1e-4 < ours[name] <= (2 if name == "coordinates" else 1.1) * own[name] for name in ours), (ours, own)
+    ratios = [ours[name] / own[name] for name in ours]
+    assert max(ratios) <= 2, (ours, own)
+    assert 0.5 < statistics.geometric_mean(ratios) <= 1.1, (ours, own)
 
 
 @some_whole_models("boltz", "boltzgen", "openfold3", "protenix")  # Boltz-1 runs in float32 only

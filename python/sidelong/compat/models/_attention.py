@@ -41,6 +41,8 @@ def attend(
     masks, pairs = ([x for x in terms if (x.shape[-3:-1] == (1, 1)) == per_key] for per_key in (True, False))
     mask = threshold(reduce(torch.add, masks).float(), _ROUNDS_AWAY, -torch.inf) if masks else None
     bias = as_pair_bias(reduce(torch.add, pairs), q) if pairs else None
+    if bias is not None and 0 not in bias.stride() and bias.stride(-1) != 1:
+        bias = bias.contiguous()  # the kernel would copy it too, but this copy is made once in a diffusion loop
     sizes, rows = widen(q).shape, -4
     for axis in range(-len(sizes), -4):
         if (bias is None or bias.shape[axis] == 1) and sizes[axis] > sizes[rows]:

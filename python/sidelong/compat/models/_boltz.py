@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sidelong.compat.models import _boltz_layers as shared
 from sidelong.compat.models._attention import chunk_each_sample
+from sidelong.compat.models._diffusion import denoiser, sampler
 from sidelong.compat.models._layers import add, attend_as_openfold
 from sidelong.compat.models._plain import if_plain
 from sidelong.compat.models._sites import Model, Site
@@ -85,5 +86,9 @@ MODEL = Model(
         Site(f"{_LAYERS}.pairformer:PairformerNoSeqLayer.forward", "a619e62f", wrap=shared.pair_block),
         Site(f"{_MODULES}.trunk:PairformerLayer.forward", "42aefb07", wrap=if_plain(_boltz1_block)),
         Site(f"{_MODULES}.trunk:MSALayer.forward", "68983bf1", wrap=if_plain(_boltz1_msa_block)),
+        Site(f"{_MODULES}.diffusion:AtomDiffusion.sample", "90f48a39", wrap=sampler),
+        Site(f"{_MODULES}.diffusion:DiffusionModule.forward", "a958d16d", wrap=denoiser("r_noisy", "times")),
+        Site(f"{_MODULES}.diffusionv2:AtomDiffusion.sample", "71be7d96", wrap=sampler),
+        Site(f"{_MODULES}.diffusionv2:DiffusionModule.forward", "a4c5db7e", wrap=denoiser("r_noisy", "times")),
     ],
 )

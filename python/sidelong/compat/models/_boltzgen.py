@@ -2,12 +2,14 @@
 
 from sidelong.compat.models import _boltz_layers as shared
 from sidelong.compat.models._attention import chunk_each_sample
+from sidelong.compat.models._diffusion import denoiser, sampler
 from sidelong.compat.models._layers import attend_as_openfold
 from sidelong.compat.models._plain import if_plain
 from sidelong.compat.models._sites import Model, Site
 
 _LAYERS = "boltzgen.model.layers"
 _TRIANGLE = f"{_LAYERS}.triangular_attention"
+_DIFFUSION = "boltzgen.model.modules.diffusion"
 
 MODEL = Model(
     "boltzgen",
@@ -28,5 +30,7 @@ MODEL = Model(
         Site(f"{_LAYERS}.dropout:get_dropout_mask", "a3b8364b"),
         Site(f"{_LAYERS}.pairformer:PairformerLayer.forward", "7a14b3a3", wrap=shared.block),
         Site(f"{_LAYERS}.pairformer:PairformerNoSeqLayer.forward", "f816a459", wrap=shared.pair_block),
+        Site(f"{_DIFFUSION}:AtomDiffusion.sample", "ceaba12b", wrap=sampler),
+        Site(f"{_DIFFUSION}:DiffusionModule.forward", "e1d4f702", wrap=denoiser("r_noisy", "times")),
     ],
 )

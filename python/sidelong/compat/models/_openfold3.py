@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sidelong._pair_layers import transition
 from sidelong.compat.models._attention import attend, chunk_each_sample, gated_attention
+from sidelong.compat.models._diffusion import denoiser, sampler
 from sidelong.compat.models._layers import (
     Layer,
     add,
@@ -133,6 +134,7 @@ _PRIMITIVES = "openfold3.core.model.primitives.attention"
 _LAYERS = "openfold3.core.model.layers"
 _MULTIPLICATION = f"{_LAYERS}.triangular_multiplicative_update"
 _LATENT = "openfold3.core.model.latent"
+_DIFFUSION = "openfold3.core.model.structure.diffusion_module"
 
 MODEL = Model(
     "openfold3",
@@ -170,5 +172,7 @@ MODEL = Model(
             "7bd2be12",
             wrap=if_plain(_template_block),
         ),
+        Site(f"{_DIFFUSION}:SampleDiffusion._sample_rollout", "de1a7626", wrap=sampler),
+        Site(f"{_DIFFUSION}:DiffusionModule.forward", "f6a942cc", wrap=denoiser("xl_noisy", "t")),
     ],
 )

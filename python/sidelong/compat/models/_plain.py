@@ -15,8 +15,12 @@ _RELEASED = (
 )
 
 
-def obstacle(modules: Iterable[Any]) -> str | None:
-    """What would be skipped if these modules, and those inside them, were not called. An adapter is one example."""
+def obstacle(modules: Iterable[Any], reads_weights: bool = True) -> str | None:
+    """What would be lost if these modules, and those inside them, were not called. An adapter is one example.
+
+    Args:
+        reads_weights: Their weights stand for them. Otherwise their recorded operators do.
+    """
     for module in modules:
         if module is None:
             continue
@@ -24,12 +28,12 @@ def obstacle(modules: Iterable[Any]) -> str | None:
             return "a sublayer has hooks"
         if not type(module).__module__.startswith(_RELEASED) or "forward" in module.__dict__:
             return "a sublayer was replaced or wrapped"
-        if module.__dict__.get("precision") is not None:
+        if reads_weights and module.__dict__.get("precision") is not None:
             return "a sublayer has its own precision"
         weight = module._parameters.get("weight")
         if weight is not None and type(weight) not in (nn.Parameter, Tensor):
             return "a weight is a tensor subclass"
-        if module._modules and (found := obstacle(module._modules.values())):
+        if module._modules and (found := obstacle(module._modules.values(), reads_weights)):
             return found
     return None
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sidelong._pair_layers import transition
 from sidelong.compat.models._attention import attend, chunk_each_sample, ignoring_kernel_choice
+from sidelong.compat.models._diffusion import denoiser, sampler
 from sidelong.compat.models._layers import (
     Layer,
     add,
@@ -147,5 +148,9 @@ MODEL = Model(
             f"{_MODULES}.pairformer:PairformerBlock.forward", "fe1b4c41", wrap=if_plain(_block, unless=_draws_in_triton)
         ),
         Site(f"{_MODULES}.fused_ops:dropout_add_rowwise", "0305148c"),
+        Site("protenix.model.protenix:sample_diffusion", "16ad15e1 dfa49560", wrap=sampler),
+        Site(
+            f"{_MODULES}.diffusion:DiffusionModule.forward", "54f706fb", wrap=denoiser("x_noisy", "t_hat_noise_level")
+        ),
     ],
 )

@@ -1,0 +1,133 @@
+"""The diffusion loop, in inference. The sampler stays the model's own, and only its calls of the denoiser change.
+
+| Call of the denoiser | What runs |
+|---|---|
+| The first | The model's code, which may fill its own caches and tune itself |
+| The second | The same, while a tape records what depends on the coordinates and the noise level |
+| The rest | The tape: on a GPU as one CUDA graph, and on a CPU operator by operator |
+
+Tapes and graphs belong to one call of the sampler, and end with it. So none outlives its input or its weights.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from sidelong.compat.models._calls import count, count_left_to_model
+from sidelong.compat.models._plain import obstacle
+from sidelong.compat.models._sites import Function
+from sidelong.compat.models._tape import Tape, record
+
+_SETTINGS = (bool, int, float, str, type(None))
+
+
+class _Denoiser:
+    """For one shape of the coordinates, and one set of the other arguments."""
+
+    def __init__(self, module: Any, constants: dict[str, Any]) -> None:
+        self.module, self.constants = module, constants
+        self.reason = obstacle(module._modules.values(), reads_weights=False)
+        self.has_run = False
+        self.inputs: list[Tensor] = []
+        self.tape: Tape | None = None
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.result: Any = None  # the graph's
+
+    def is_for(self, module: Any, constants: dict[str, Any]) -> bool:
+        mine = self.constants
+        return module is self.module and mine.keys() == constants.keys() and all(mine[x] is constants[x] for x in mine)
+
+    def __call__(self, own: Function, inputs: Sequence[Tensor]) -> Any:
+        if self.reason:
+            count_left_to_model("a diffusion step", self.reason)
+            return own(*inputs)
+        if self.tape is None:
+            count("diffusion step, before the replays")
+            return self._prepare(own, inputs)
+        for kept, given in zip(self.inputs, inputs, strict=True):
+            kept.copy_(given)
+        device = self.inputs[0].device
+        with torch.autocast(device.type, enabled=False):
+            result = self._replay_graph(self.tape, device) if device.type == "cuda" else self.tape.replay(self.inputs)
+        count("diffusion step, as a CUDA graph" if self.graph else "diffusion step, replayed")
+        return tree_map_only(Tensor, Tensor.clone, result)  # the sampler may keep it, or write to it
+
+    def _prepare(self, own: Function, inputs: Sequence[Tensor]) -> Any:
+        if not self.has_run:
+            self.has_run = True
+            return own(*inputs)
+        self.inputs = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+        result, self.tape = record(own, self.inputs)
+        self.reason = self.tape.obstacle
+        return tree_map_only(Tensor, Tensor.clone, result)
+
+    def _replay_graph(self, tape: Tape, device: torch.device) -> Any:
+        with torch.cuda.device(device):
+            if self.graph is None:
+                self.graph = torch.cuda.CUDAGraph()
+                # A data loader's thread may pin memory meanwhile, which the default mode forbids.
+                with torch.cuda.graph(self.graph, stream=_capture_stream(device), capture_error_mode="thread_local"):
+                    self.result = tape.replay(self.inputs)
+            self.graph.replay()
+        return self.result
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good, since cuBLAS keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream(device)
+
+
+_loop: ContextVar[dict[Any, _Denoiser] | None] = ContextVar("loop", default=None)
+
+
+def sampler(own: Function) -> Function:
+    """For `Site.wrap`. Between its calls of the denoiser, the sampler must not write to their arguments."""
+
+    def sample(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return own(*args, **kwargs)
+        token = _loop.set({})
+        try:
+            return own(*args, **kwargs)
+        finally:
+            _loop.reset(token)
+
+    return sample
+
+
+def denoiser(*varying: str) -> Callable[[Function], Function]:
+    """For `Site.wrap`. `varying` names the arguments that change from step to step, which samplers pass by name."""
+
+    def wrap(own: Function) -> Function:
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            loop = None if torch.compiler.is_compiling() else _loop.get()
+            if loop is None or args or self.training:
+                return own(self, *args, **kwargs)
+            if torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack():
+                reason = "a gradient is wanted" if torch.is_grad_enabled() else "a dispatch mode is on"
+                count_left_to_model("a diffusion step", reason)
+                return own(self, **kwargs)
+
+            inputs = [kwargs.pop(name) for name in varying]
+            settings = tuple((name, x) for name, x in kwargs.items() if isinstance(x, _SETTINGS))
+            constants = {name: x for name, x in kwargs.items() if not isinstance(x, _SETTINGS)}
+            key = (*((x.shape, x.dtype, x.device) for x in inputs), settings)
+            if not all(each.is_for(self, constants) for each in loop.values()):
+                loop.clear()
+            if key not in loop:
+                loop[key] = _Denoiser(self, constants)
+            return loop[key](partial(_call_by_name, partial(own, self, **kwargs), varying), inputs)
+
+        return forward
+
+    return wrap
+
+
+def _call_by_name(function: Function, names: Sequence[str], *values: Tensor) -> Any:
+    return function(**dict(zip(names, values, strict=True)))
