@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     graph_layers.configure(operations.add_parser("graph-layers", help="PyG's attention layers, whole"))
     neighbors.configure(operations.add_parser("neighbors", help="the search for nearest neighbours"))
     pointcept.configure(operations.add_parser("pointcept", help="a training step of Point Transformer V1 and V2"))
-    models.configure(operations.add_parser("models", help="a block of each installed protein model, before and after"))
+    models.configure(operations.add_parser("models", help="protein models: a block, or a whole prediction"))
     draw.configure(commands.add_parser("draw", help="redraw pages' tables and plots from benchmarks' JSON files"))
     with explained():
         options = parser.parse_args(arguments)

@@ -384,12 +384,27 @@ def bench(tmp_path, device, shape):
 
 
 @each_model
-def test_bench_measures_before_and_after(model, device, tmp_path):
+def test_bench_measures_beside_the_model_as_it_ships(model, device, tmp_path):
     before = functions_of(model)
     contenders = bench(tmp_path, device, f"{model}-24")
-    assert list(contenders) == ["sidelong", "before"]
-    assert all(passes["forward"]["peak_bytes"] < passes["both"]["peak_bytes"] for passes in contenders.values())
+    assert list(contenders) == ["sidelong", "shipped"]
+    ran = contenders.values() if device == "cpu" else [contenders["sidelong"]]  # a GPU's may need cuEquivariance
+    assert all(passes["forward"]["peak_bytes"] < passes["both"]["peak_bytes"] for passes in ran)
     assert functions_of(model) == before
+
+
+@needs("protenix")
+def test_bench_times_a_whole_prediction_by_stage(tmp_path):
+    contenders = bench(tmp_path, "cpu", "protenix-12+whole+blocks1+recycles1+steps6+samples1+rows3")
+    ours, shipped = (contenders[name]["forward"] for name in ("sidelong", "shipped"))
+    for result in (ours, shipped):
+        assert list(result["stages"]) == ["pairformer", "msa", "diffusion", "confidence", "rest"]
+        assert min(result["stages"].values()) > 0
+    assert ours["calls"]["diffusion step, replayed"] == 4
+    assert 0 < shipped["difference"] < 1e-5
+    for shape in ("esmfold+whole", "boltz+steps2"):
+        with pytest.raises(SystemExit, match=r"must have one of boltz, openfold3, protenix, and \+whole, got"):
+            bench(tmp_path, "cpu", shape)
 
 
 @needs("esmfold")
@@ -405,7 +420,7 @@ def test_bench_reports_running_out_of_memory_and_stops_at_a_wrong_result(tmp_pat
     monkeypatch.setattr(module, "softmax_no_cast", too_large_to_train)
     contenders = bench(tmp_path, "cpu", "esmfold-8")
     assert ["ms" in each["both"] for each in contenders.values()] == [True, False]
-    assert "before, both: out of memory" in capsys.readouterr().out
+    assert "shipped, both: out of memory" in capsys.readouterr().out
 
     monkeypatch.setattr(_layers, "update", lambda layer, z, *_, **__: z)
     with pytest.raises(SystemExit, match="was not timed"):

@@ -43,7 +43,7 @@ def _boltz1(effort):
         made = boltz_features(target)
         return made | {"msa": one_hot(made["msa"], 33), "pocket_feature": one_hot(made["modified"], 4)}
 
-    def predict(features, kernels):
+    def predict(features, kernels, effort):
         module.use_kernels = kernels
         out = module(features, effort.recycles, effort.steps, 1, effort.samples, effort.samples, True)
         return Prediction(out["sample_atom_coords"], out["pdistogram"], out["plddt_logits"], out["pae_logits"])
@@ -67,7 +67,7 @@ def _boltzgen(effort):
         same = {"feature_asym_id": made["asym_id"], "feature_residue_index": made["residue_index"]}
         return made | same | dict.fromkeys(("cyclic", "design_mask", "chain_design_mask"), nothing.float())
 
-    def predict(features, kernels):
+    def predict(features, kernels, effort):
         module.use_kernels = kernels
         out = module(features, effort.recycles, effort.steps, 1, effort.samples, True)
         return Prediction(out["sample_atom_coords"], out["pdistogram"], out["plddt_logits"], out["pae_logits"])
@@ -99,7 +99,7 @@ def _esmfold2(effort):
         made["attention_mask"][:, target.tokens - target.padding :] = False
         return made
 
-    def predict(features, kernels):
+    def predict(features, kernels, effort):
         efforts = {"num_loops": effort.recycles, "num_sampling_steps": effort.steps}
         out = module.fold(**features, **efforts, num_diffusion_samples=effort.samples)
         return Prediction(out.sample_atom_coords, out.distogram_logits, out.plddt_logits, out.pae_logits)
@@ -129,8 +129,9 @@ def predict(model, device, *, kernels=False, dtype=torch.float32, target=SMALL, 
     """The prediction, in float32. `changes` replace features."""
     features = features_for(model, device, target) | {name: x.to(device) for name, x in changes.items()}
     seed()
-    with mode(), torch.autocast(device, dtype, enabled=dtype != torch.float32):
-        return Prediction(*(x.float() for x in whole_model(model, device).predict(features, kernels)))
+    no_tf32 = torch.backends.cudnn.flags(enabled=False)  # Protenix's biases are a convolution
+    with mode(), no_tf32, torch.autocast(device, dtype, enabled=dtype != torch.float32):
+        return Prediction(*(x.float() for x in whole_model(model, device).predict(features, kernels, EFFORT)))
 
 
 def errors(found, exact):

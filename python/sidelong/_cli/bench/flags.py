@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ def add_flags(
     repeats: int | None = None,
     variants: Iterable[str] = (),
     only_float32: bool = False,
+    default_peers: Sequence[str] = (),
 ) -> None:
     """A shape is parsed into its kind and its size. Any variants stay on the kind, as `KIND+VARIANT`.
 
@@ -45,8 +46,9 @@ def add_flags(
     if variants:
         shapes_help += f"; a shape may end in any of {', '.join(f'+{variant}' for variant in variants)}"
     parser.add_argument("--shapes", nargs="+", type=shape, metavar="KIND[-SIZE]", help=shapes_help)
-    peers_help = f"any of {', '.join(peers)} (default: all)"
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, metavar="PEER", help=peers_help)
+    peers_help = f"any of {', '.join(peers)} (default: {', '.join(default_peers) or 'all'})"
+    default = list(default_peers or peers)
+    parser.add_argument("--peers", nargs="*", choices=peers, default=default, metavar="PEER", help=peers_help)
     add_device(parser)
     if only_float32:
         parser.set_defaults(dtype="float32")

@@ -22,6 +22,8 @@ class Block:
     # The options with which the model's own command asks for its GPU kernels.
     shipped: Mapping[str, Any] = field(default_factory=dict)
     pair_width: int = PAIR_WIDTH
+    overwrites: bool = False  # whether a prediction passes `inplace_safe=True`
+    trains_with_kernels: bool = True
 
     def make_states(self, batch: int, tokens: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
         single = torch.randn(batch, tokens, self.single_width, device=device)
@@ -74,6 +76,8 @@ def _openfold3() -> Block:
         384,
         lambda s, z, mask, **options: module(s, z, mask, _pairs(mask), **options),
         {"use_triton_triangle_kernels": True},
+        overwrites=True,
+        trains_with_kernels=False,
     )
 
 
@@ -81,7 +85,9 @@ def _protenix() -> Block:
     os.environ.setdefault("LAYERNORM_TYPE", "torch")  # or the import compiles a CUDA extension
     module = resolve_name("protenix.model.modules.pairformer:PairformerBlock")()
     shipped = dict.fromkeys(("triangle_multiplicative", "triangle_attention"), "cuequivariance")
-    return Block(module, 384, lambda s, z, mask, **options: module(s, z, _pairs(mask), **options), shipped)
+    return Block(
+        module, 384, lambda s, z, mask, **options: module(s, z, _pairs(mask), **options), shipped, overwrites=True
+    )
 
 
 # Each model's package, and its block.

@@ -1,6 +1,7 @@
 """`sidelong bench models`."""
 
 import argparse
+from contextlib import nullcontext
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -11,9 +12,10 @@ import sidelong
 from sidelong._cli.bench.contest import Result, check_results, measure_all, measure_call
 from sidelong._cli.bench.flags import Settings, add_flags, settings_from
 from sidelong._cli.bench.model_blocks import MODELS, Block, make_block
+from sidelong._cli.bench.predictions import VARIANTS, add_prediction, routed
 from sidelong._cli.bench.report import CallReport
+from sidelong._cli.bench.whole_models import WHOLE_MODELS
 from sidelong._cli.failures import is_out_of_memory
-from sidelong.compat import models
 
 TOKENS = {"cuda": (384, 768), "cpu": (96,)}
 REPEATS = 5  # a call takes long enough to be steady
@@ -21,23 +23,31 @@ REFERENCE_ROWS = 32  # the reference is chunked, so that it fits where the plain
 
 
 class BlockReport(CallReport):
-    legend = "'both' is forward + backward, and 'before' is the block with its plain PyTorch attention."
+    legend = "'both' is forward + backward, 'shipped' has the model's default kernels, and 'before' is plain PyTorch."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, MODELS, ["before"], repeats=REPEATS)
+    add_flags(parser, MODELS, ["shipped", "before"], repeats=REPEATS, variants=VARIANTS, default_peers=["shipped"])
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
     installed = [model for model, (package, _) in MODELS.items() if find_spec(package) is not None]
-    shapes = options.shapes or [(model, None) for model in installed]
-    missing = [MODELS[model][0] for model in dict(shapes) or MODELS if model not in installed]
+    shapes = [(*kind.split("+"), size) for kind, size in options.shapes or [(model, None) for model in installed]]
+    asked = [model for model, *_ in shapes] or MODELS
+    missing = dict.fromkeys(MODELS[model][0] for model in asked if model not in installed)
     if missing:
         raise SystemExit(f"bench models needs the models' own packages, and these are missing: {', '.join(missing)}")
+    for model, *variants, _ in shapes:
+        if variants and (model not in WHOLE_MODELS or "whole" not in variants):
+            expected = f"one of {', '.join(WHOLE_MODELS)}, and +whole"
+            raise SystemExit(f"--shapes: a shape with a + must have {expected}, got {'+'.join([model, *variants])}")
     with settings_from(options, "sm80", _kernel) as settings:
         report = BlockReport("models", settings)
-        for model, size in shapes:
+        for model, *variants, size in shapes:
+            if variants:
+                add_prediction(report, model, size, variants, settings, own_type=options.dtype is None)
+                continue
             block = make_block(model, settings.device)
             for tokens in [size] if size else TOKENS[settings.device.type]:
                 report.add(compare(model, block, tokens, settings))
@@ -57,24 +67,26 @@ def compare(model: str, block: Block, tokens: int, settings: Settings) -> Result
         exact = block.run(*(x.float() for x in states), mask, chunk_size=REFERENCE_ROWS)
 
     def measure(name: str, which: str) -> Result:
+        is_training = which == "both"
+        has_kernels = name != "before" and device.type == "cuda" and (block.trains_with_kernels or not is_training)
+        overwrites = block.overwrites and not is_training
+        options = {**(block.shipped if has_kernels else {}), **({"inplace_safe": True} if overwrites else {})}
+
         def work() -> list[Tensor]:
-            with torch.set_grad_enabled(which == "both"), torch.autocast(device.type, dtype, dtype != torch.float32):
-                outputs = block.run(*states, mask)
-            if which == "both":
+            with torch.set_grad_enabled(is_training), torch.autocast(device.type, dtype, dtype != torch.float32):
+                outputs = block.run(*(x.clone() if overwrites else x for x in states), mask, **options)
+            if is_training:
                 torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs])
             return [x.detach() for x in outputs]
 
         try:
-            if name == "sidelong":
-                models.install(model)
-            error = check_results([x.to(dtype) for x in work()], exact)
-            return {"error": error} | measure_call(work, device, settings.repeats)
+            with routed(model) if name == "sidelong" else nullcontext():
+                error = check_results([x.to(dtype) for x in work()], exact)
+                return {"error": error} | measure_call(work, device, settings.repeats)
         except (MemoryError, RuntimeError) as failure:
             if not is_out_of_memory(failure):
                 raise
             return {"skipped": "out of memory"}
-        finally:
-            models.uninstall(model)
 
     return {
         "name": f"{model}-{tokens}",

@@ -40,8 +40,8 @@ class Prediction(NamedTuple):
 class Whole:
     module: Any
     features: Callable[[Complex], Features]
-    # Of the features, and whether to ask for the model's default GPU kernels.
-    predict: Callable[[Features, bool], Prediction]
+    # Of the features, whether to ask for the model's default GPU kernels, and all of the effort but the blocks.
+    predict: Callable[[Features, bool, Effort], Prediction]
     stages: dict[str, tuple[Any, str]]  # each is a method, by its owner and its name
     dtype: torch.dtype  # autocast's on a GPU, or float32 for none
     tf32: bool = False
@@ -93,7 +93,7 @@ def boltz_arguments(effort: Effort) -> dict[str, Any]:
 def _boltz(effort: Effort) -> Whole:
     module = resolve_name("boltz.model.models.boltz2:Boltz2")(**boltz_arguments(effort), validate_structure=False)
 
-    def predict(features: Features, kernels: bool) -> Prediction:
+    def predict(features: Features, kernels: bool, effort: Effort) -> Prediction:
         module.use_kernels = kernels
         recycles, steps, samples = _or(effort.recycles, 3), _or(effort.steps, 200), _or(effort.samples, 1)
         out = module(features, recycles, steps, diffusion_samples=samples, run_confidence_sequentially=True)
@@ -123,12 +123,12 @@ def _openfold3(effort: Effort) -> Whole:
     settings.chunk_size = 1024  # these three are its preset for predictions
     settings.offload_inference.confidence_heads, settings.offload_inference.token_cutoff = True, 2800
     _limit_depth(config.architecture, "no_blocks", effort)
-    shared.num_recycles = _or(effort.recycles, 3)
-    shared.diffusion.no_full_rollout_steps = _or(effort.steps, 200)
-    shared.diffusion.no_full_rollout_samples = _or(effort.samples, 5)
     module = resolve_name(f"{project}.model:OpenFold3")(config)
 
-    def predict(features: Features, kernels: bool) -> Prediction:
+    def predict(features: Features, kernels: bool, effort: Effort) -> Prediction:
+        shared.num_recycles = _or(effort.recycles, 3)
+        shared.diffusion.no_full_rollout_steps = _or(effort.steps, 200)
+        shared.diffusion.no_full_rollout_samples = _or(effort.samples, 5)
         settings.use_triton_triangle_kernels = kernels
         _, out = module(features)
         return Prediction(out["atom_positions_predicted"], *(out[f"{x}_logits"] for x in ("distogram", "plddt", "pae")))
@@ -151,14 +151,17 @@ def _protenix(effort: Effort) -> Whole:
     config = resolve_name("protenix.config.config:parse_configs")(copy.deepcopy(defaults), fill_required_with_null=True)
     config.update(resolve_name("configs.configs_model_type:model_configs")["protenix_base_default_v1.0.0"])
     _limit_depth(config.model, "n_blocks", effort)
-    config.model.N_cycle = _or(effort.recycles, 9) + 1
-    config.sample_diffusion.N_step, config.sample_diffusion.N_sample = _or(effort.steps, 200), _or(effort.samples, 5)
     config.enable_diffusion_shared_vars_cache = config.enable_efficient_fusion = True
     config.enable_tf32 = torch.backends.cuda.matmul.allow_tf32  # or building the model would set it for the process
     with contextlib.redirect_stdout(io.StringIO()):
         module = resolve_name("protenix.model.protenix:Protenix")(config)
 
-    def predict(features: Features, kernels: bool) -> Prediction:
+    def predict(features: Features, kernels: bool, effort: Effort) -> Prediction:
+        module.N_cycle = _or(effort.recycles, 9) + 1
+        config.sample_diffusion.N_step, config.sample_diffusion.N_sample = (
+            _or(effort.steps, 200),
+            _or(effort.samples, 5),
+        )
         config.triangle_multiplicative = config.triangle_attention = "cuequivariance" if kernels else "torch"
         out, _, _ = module(features, None, None, mc_dropout_apply_rate=0)
         return Prediction(out["coordinate"], out["contact_probs"], out["plddt"], out["pae"])

@@ -27,6 +27,7 @@ TITLES = {
     "quack": "QuACK",
     "scipy": "SciPy",
     "sdpa": "SDPA",
+    "shipped": "As it ships",
     "turbopairformer": "TurboPairFormer",
     "unfused": "sidelong, then a gate",
 }
