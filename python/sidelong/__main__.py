@@ -1,11 +1,17 @@
 """The `sidelong` command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+from sidelong._cli import run
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if arguments[:1] == ["run"]:  # it needs none of the packages below, whose versions the models pin
+        run.main(arguments[1:])
     missing = [name for name in ("matplotlib", "numpy", "rich") if find_spec(name) is None]
     if missing:
         raise SystemExit(f"The sidelong command needs {', '.join(missing)}: pip install 'sidelong[cli]'")
@@ -27,6 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True, metavar="command")
     demo.configure(commands.add_parser("demo", help="train pair blocks on a real protein, beside PyTorch"))
     info.configure(commands.add_parser("info", help="print the build, the devices and their kernels"))
+    commands.add_parser("run", help=run.HELP)
     bench = commands.add_parser("bench", help="check and time an operation beside its peers")
     operations = bench.add_subparsers(required=True, metavar="operation")
     pair_attention.configure(operations.add_parser("pair-attention", help="pair-biased attention"))

@@ -153,4 +153,6 @@ MODEL = Model(
             f"{_MODULES}.diffusion:DiffusionModule.forward", "54f706fb", wrap=denoiser("x_noisy", "t_hat_noise_level")
         ),
     ],
+    # Its own LayerNorm compiles on import, as C++17, which new PyTorch refuses. A tape could not record it either.
+    environment={"LAYERNORM_TYPE": "torch"},
 )

@@ -3,8 +3,9 @@
 import ast
 import hashlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Model:
     package: str
     versions: str  # for the error message; the fingerprints decide
     sites: Sequence[Site]
+    environment: Mapping[str, str] = field(default_factory=dict)  # defaults, which the package reads as it loads
 
 
 class Original(NamedTuple):
@@ -36,6 +38,8 @@ class Original(NamedTuple):
 
 def replace(model: Model) -> list[Original]:
     """Replaces every site, or raises and replaces none."""
+    for name, value in model.environment.items():
+        os.environ.setdefault(name, value)
     found = [(site, _check(model, site)) for site in model.sites]
     replaced = []
     for site, original in found:
@@ -80,8 +84,8 @@ def _words(node: object) -> Iterator[str]:
         yield repr(node)
     elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
         yield type(node).__name__
-        for field, value in ast.iter_fields(node):
-            if field not in ("annotation", "returns") and value is not None and value != []:
-                yield field
+        for name, value in ast.iter_fields(node):
+            if name not in ("annotation", "returns") and value is not None and value != []:
+                yield name
                 yield from _words(value)
         yield "end"
