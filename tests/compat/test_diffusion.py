@@ -1,6 +1,7 @@
-"""The diffusion loop of whole models. On a GPU its replays are CUDA graphs."""
+"""The diffusion loop of whole models. On a GPU, each test runs with and without CUDA graphs."""
 
 import gc
+import os
 from dataclasses import replace
 
 import pytest
@@ -14,8 +15,16 @@ from support.whole_models import EFFORT, SMALL, errors, line_for, predict, some_
 BEFORE = "diffusion step, before the replays"
 
 
-def replays(device):
-    return models.calls["diffusion step, as a CUDA graph" if device == "cuda" else "diffusion step, replayed"]
+@pytest.fixture(params=["cpu", *(pytest.param(x, marks=pytest.mark.gpu("sm80")) for x in ("cuda", "graph"))])
+def model_device(request, monkeypatch):
+    monkeypatch.setenv("SIDELONG_CUDA_GRAPHS", str(int(request.param == "graph")))
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
+def replays():
+    return models.calls[
+        "diffusion step, as a CUDA graph" if os.environ["SIDELONG_CUDA_GRAPHS"] == "1" else "diffusion step, replayed"
+    ]
 
 
 def assert_as_unpatched(model, device, **settings):
@@ -30,7 +39,7 @@ def test_a_folder_of_inputs_leaves_nothing_behind(model, model_device):
     gc.collect()
     for tokens in (12, 19, 12):
         assert_as_unpatched(model, model_device, target=replace(SMALL, tokens=tokens), mode=torch.no_grad)
-        assert (models.calls[BEFORE], replays(model_device)) == (2, EFFORT.steps - 2)
+        assert (models.calls[BEFORE], replays()) == (2, EFFORT.steps - 2)
         held.append(torch.cuda.memory_allocated() if model_device == "cuda" else 0)
     assert not any(type(each) is _diffusion._Denoiser for each in gc.get_objects())
     assert held[2] == held[0]
@@ -47,7 +56,8 @@ def test_no_step_works_on_the_pair_tensor(model, monkeypatch):
     ((_, tape),) = tapes
     assert len(tape.steps) > 100
     for step in tape.steps:
-        sizes = [x.shape if torch.is_tensor(x) else getattr(x, "size", ()) for x in step.args]
+        views = [x.layout[0] for x in step.args if getattr(x, "slot", None) is not None and x.layout]
+        sizes = views + [x.shape for x in step.args if torch.is_tensor(x)]
         of_pairs = any(list(size).count(SMALL.tokens) > 1 or SMALL.tokens**2 in size for size in sizes)
         assert not of_pairs or step.operator is torch.ops.sidelong._pair_attention.default
 
@@ -86,7 +96,7 @@ def test_boltz_steering_with_uneven_batches_of_particles(model_device, monkeypat
         "contact_thresholds": torch.tensor([[4.0]]),
     }
     assert_as_unpatched("boltz", model_device, **features)
-    assert (models.calls[BEFORE], replays(model_device)) == (4, 3 * EFFORT.steps - 4)
+    assert (models.calls[BEFORE], replays()) == (4, 3 * EFFORT.steps - 4)
 
 
 @needs("protenix")
@@ -102,7 +112,7 @@ def test_protenix_guidance(model_device, monkeypatch, rho):
     monkeypatch.setitem(module.configs.sample_diffusion._fields, "guidance", guidance)
     bond = torch.tensor([[0], [129]])
     assert_as_unpatched("protenix", model_device, mode=torch.no_grad, interchain_bond_index=bond)
-    assert replays(model_device) == EFFORT.steps - 2
+    assert replays() == EFFORT.steps - 2
     assert left_to_model() == (["model: a diffusion step, since a gradient is wanted"] if rho else [])
 
 
@@ -113,7 +123,7 @@ def test_protenix_without_its_own_caches_and_one_sample_at_a_time(model_device, 
     monkeypatch.setattr(module, "enable_efficient_fusion", False)
     monkeypatch.setitem(module.configs.infer_setting._fields, "sample_diffusion_chunk_size", 1)
     assert_as_unpatched("protenix", model_device)
-    assert replays(model_device) == 2 * EFFORT.steps - 2
+    assert replays() == 2 * EFFORT.steps - 2
 
 
 @needs("boltz")
@@ -131,7 +141,7 @@ def test_replays_keep_autocasts_precision(model, model_device, monkeypatch):
     """Against the same layers with no replay. A GPU's atomic sums differ from run to run."""
     with installed(model):
         replayed = predict(model, model_device, dtype=torch.bfloat16)
-        assert replays(model_device) == EFFORT.steps - 2
+        assert replays() == EFFORT.steps - 2
         monkeypatch.setattr(_diffusion, "obstacle", lambda *_, **__: "of this test")
         direct = predict(model, model_device, dtype=torch.bfloat16)
     assert errors(replayed, direct)["coordinates"] <= (1e-5 if model_device == "cuda" else 0)

@@ -46,7 +46,7 @@ def add_prediction(
     if own_type and settings.device.type == "cuda":
         settings = replace(settings, dtype=whole.dtype)
     for tokens in [size] if size else TOKENS[settings.device.type]:
-        case = {"name": "+".join([f"{model}-{tokens}", *variants]), "tokens": tokens, "version": version(model)}
+        case: Result = {"name": "+".join([f"{model}-{tokens}", *variants]), "tokens": tokens, "version": version(model)}
         case |= compare(model, whole, Complex(tokens, rows), effort, settings)
         table = {name: _cells(passes["forward"]) for name, passes in case["contenders"].items()}
         report.record(case, (*whole.stages, "the rest", "total", "peak MB"), table)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sidelong.compat.models import _boltz_layers as shared
+from sidelong.compat.models import _boltz_memory as lean
 from sidelong.compat.models._attention import chunk_each_sample
 from sidelong.compat.models._diffusion import denoiser, sampler
 from sidelong.compat.models._layers import add, attend_as_openfold
@@ -90,5 +91,17 @@ MODEL = Model(
         Site(f"{_MODULES}.diffusion:DiffusionModule.forward", "a958d16d", wrap=denoiser("r_noisy", "times")),
         Site(f"{_MODULES}.diffusionv2:AtomDiffusion.sample", "71be7d96", wrap=sampler),
         Site(f"{_MODULES}.diffusionv2:DiffusionModule.forward", "a4c5db7e", wrap=denoiser("r_noisy", "times")),
+        Site(f"{_LAYERS}.pairformer:PairformerModule.forward", "32a822de", wrap=lean.pairformer),
+        Site(f"{_LAYERS}.outer_product_mean:OuterProductMean.forward", "062c7c65", wrap=lean.outer_product_mean),
+        Site(f"{_MODULES}.encodersv2:RelativePositionEncoder.forward", "096ecff9", wrap=lean.relative_positions),
+        Site(f"{_MODULES}.encodersv2:PairwiseConditioning.forward", "4cf0bbef", wrap=lean.pairwise_conditioning),
+        Site(f"{_MODULES}.trunkv2:ContactConditioning.forward", "13cedbfb", wrap=lean.contact_conditioning),
+        Site(
+            f"{_MODULES}.diffusion_conditioning:DiffusionConditioning.forward",
+            "ead1dd9c",
+            wrap=lean.diffusion_conditioning,
+        ),
+        Site(f"{_MODULES}.confidencev2:ConfidenceModule.forward", "bae23c15", wrap=lean.confidence),
+        Site(f"{_MODULES}.confidencev2:ConfidenceHeads.forward", "22fa35a4", wrap=lean.confidence_heads),
     ],
 )

@@ -43,8 +43,8 @@ def _multiplication(layer: Any, direction: Direction) -> Layer:
 
 
 def transition_of(layer: Any) -> Layer:
-    weights = {"gate": affine(layer.fc1), "hidden": affine(layer.fc2), "output": affine(layer.fc3)}
-    return partial(transition, norm=affine(layer.norm), **weights, eps=layer.norm.eps)
+    gate, hidden, output = map(affine, (layer.fc1, layer.fc2, layer.fc3))
+    return partial(transition, norm=affine(layer.norm), gate=gate, hidden=hidden, output=output, eps=layer.norm.eps)
 
 
 def _outgoing(self: Any, x: Tensor, mask: Tensor, use_kernels: bool = False) -> Tensor:
@@ -97,7 +97,13 @@ def _pair_block(self: Any, z: Tensor, pair_mask: Tensor, *_: Any, **__: Any) -> 
 def _block(
     self: Any, s: Tensor, z: Tensor, mask: Tensor, pair_mask: Tensor, *_: Any, **__: Any
 ) -> tuple[Tensor, Tensor]:
-    z = _pair_block(self, z, pair_mask)
+    return update_block(self, s, z, mask, pair_mask, owned=False)
+
+
+def update_block(
+    self: Any, s: Tensor, z: Tensor, mask: Tensor, pair_mask: Tensor, owned: bool
+) -> tuple[Tensor, Tensor]:
+    z = update_pairs(self, z, pair_mask, self.dropout, self.transition_z, owned)
     with torch.autocast("cuda", enabled=False):
         s = s.float()
         normed = self.pre_norm_s(s)

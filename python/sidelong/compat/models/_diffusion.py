@@ -4,11 +4,12 @@
 |---|---|
 | The first | The model's code, which may fill its own caches and tune itself |
 | The second | The same, while a tape records what depends on the coordinates and the noise level |
-| The rest | The tape: on a GPU as one CUDA graph, and on a CPU operator by operator |
+| The rest | The tape, operator by operator; or on a GPU under `SIDELONG_CUDA_GRAPHS=1`, as one CUDA graph |
 
 Tapes and graphs belong to one call of the sampler, and end with it. So none outlives its input or its weights.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache, partial
@@ -26,12 +27,20 @@ from sidelong.compat.models._tape import Tape, record
 _SETTINGS = (bool, int, float, str, type(None))
 
 
+def _uses_graphs() -> bool:
+    value = os.environ.get("SIDELONG_CUDA_GRAPHS", "0")
+    if value not in ("0", "1"):
+        raise ValueError(f"SIDELONG_CUDA_GRAPHS must be 0 or 1, got {value!r}")
+    return value == "1"
+
+
 class _Denoiser:
     """For one shape of the coordinates, and one set of the other arguments."""
 
     def __init__(self, module: Any, constants: dict[str, Any]) -> None:
         self.module, self.constants = module, constants
         self.reason = obstacle(module._modules.values(), reads_weights=False)
+        self.uses_graph = _uses_graphs()
         self.has_run = False
         self.inputs: list[Tensor] = []
         self.tape: Tape | None = None
@@ -53,8 +62,9 @@ class _Denoiser:
             kept.copy_(given)
         device = self.inputs[0].device
         with torch.autocast(device.type, enabled=False):
-            result = self._replay_graph(self.tape, device) if device.type == "cuda" else self.tape.replay(self.inputs)
-        count("diffusion step, as a CUDA graph" if self.graph else "diffusion step, replayed")
+            as_graph = self.uses_graph and device.type == "cuda"
+            result = self._replay_graph(self.tape, device) if as_graph else self.tape.replay(self.inputs)
+        count("diffusion step, as a CUDA graph" if as_graph else "diffusion step, replayed")
         return tree_map_only(Tensor, Tensor.clone, result)  # the sampler may keep it, or write to it
 
     def _prepare(self, own: Function, inputs: Sequence[Tensor]) -> Any:

@@ -24,17 +24,17 @@ _READ_NO_VALUES = _UNFILLED | {aten.new_zeros, aten.new_ones, aten.new_full}
 _READ_NO_VALUES |= {aten.zeros_like, aten.ones_like, aten.full_like}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
+Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # the arguments of `as_strided`
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class _View:
     slot: int  # where a replay keeps a tensor on that storage
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
+    layout: Layout | None  # None if it is that tensor's own
 
 
 class _Step(NamedTuple):
-    operator: Callable[..., Any]
+    operator: Any
     args: list[Any]
     kwargs: dict[str, Any]
     results: dict[int, int]  # the slot of each result that has a new storage, by its place among the results
@@ -48,16 +48,16 @@ class Tape:
     obstacle: str | None = None  # why a replay would be wrong, or could not be a CUDA graph
 
     def replay(self, inputs: Sequence[Tensor]) -> Any:
-        """The inputs must have the recorded ones' layouts. Autocast must be off, since its casts are steps."""
+        """The inputs must lie in memory as the recorded ones did. Autocast must be off: its casts are steps."""
         slots = dict(enumerate(inputs))
 
         def find(x: Any) -> Any:
             if type(x) is _View:
-                return slots[x.slot].as_strided(x.size, x.stride, x.offset)
+                return slots[x.slot] if x.layout is None else slots[x.slot].as_strided(*x.layout)
             return [find(each) for each in x] if type(x) is list else x
 
         for operator, args, kwargs, results, last_uses in self.steps:
-            made = operator(*map(find, args), **{name: find(x) for name, x in kwargs.items()})
+            made = operator._op(*map(find, args), **{name: find(x) for name, x in kwargs.items()})
             for place, slot in results.items():
                 slots[slot] = made if isinstance(made, Tensor) else made[place]
             for slot in last_uses:
@@ -74,6 +74,10 @@ def record(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any,
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def _layout(tensor: Tensor) -> Layout:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
 def _tensors(values: Any) -> list[Tensor]:
@@ -94,10 +98,10 @@ def _has_kernel(operator: Any, key: str) -> bool:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tape = Tape()
         self.device = inputs[0].device
-        self.varying = {_storage(x): (slot, x.dtype) for slot, x in enumerate(inputs)}
+        self.varying = {_storage(x): (slot, x.dtype, _layout(x)) for slot, x in enumerate(inputs)}
         self.last_steps: dict[int, _Step] = {}  # by slot
         self.made: set[StorageWeakRef] = set()  # during the call
         self.unfilled: set[StorageWeakRef] = set()
@@ -165,14 +169,15 @@ class _Recorder(TorchDispatchMode):
         if storage not in self.varying:
             self.kept.add(storage)
             return tensor
-        slot, dtype = self.varying[storage]
+        slot, dtype, own_layout = self.varying[storage]
         if tensor.dtype != dtype:
             self.tape.obstacle = "it views a tensor as another type"
         if step is None:
             self.last_steps.pop(slot, None)
         else:
             self.last_steps[slot] = step
-        return _View(slot, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        layout = _layout(tensor)
+        return _View(slot, None if layout == own_layout else layout)
 
     def _add_step(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any], new: dict[int, Tensor]) -> None:
         step = _Step(operator, [], {}, {}, [])
@@ -180,7 +185,7 @@ class _Recorder(TorchDispatchMode):
         step.args.extend(noted_args)
         step.kwargs.update(noted_kwargs)
         for place, tensor in new.items():
-            slot, _ = self.varying.setdefault(_storage(tensor), (len(self.varying), tensor.dtype))
+            slot, *_ = self.varying.setdefault(_storage(tensor), (len(self.varying), tensor.dtype, _layout(tensor)))
             step.results[place], self.last_steps[slot] = slot, step
         self.tape.steps.append(step)
 
