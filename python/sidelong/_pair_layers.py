@@ -12,6 +12,7 @@ from sidelong._affine import Affine, Norm, split_affine
 from sidelong._arguments import are_dense, autocast_type, check_number, check_tensors, needs_grad, refuse_tensor
 from sidelong._pair_attention import Empty
 from sidelong._pair_layers_autograd import AFFINES, Inputs, Options, Outputs, forward, library_arguments
+from sidelong._sharding import is_sharded
 
 Direction = Literal["outgoing", "incoming"]
 Node = Literal["starting", "ending"]
@@ -133,6 +134,10 @@ def pair_bias(z: Tensor, *, norm: Norm, projection: Affine, eps: float = 1e-5, r
 
 def _run(layer: str, arguments: dict[str, Any]) -> Tensor:
     z: Tensor = arguments["z"]
+    if type(z) is not Tensor and is_sharded(z):
+        from sidelong._pair_layers_sharded import run  # here, since it loads much of torch.distributed
+
+        return run(layer, arguments)
     tensors, options = _prepare(layer, arguments)
     saves = needs_grad(*tensors)
     if not arguments.get("inplace"):

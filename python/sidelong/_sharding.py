@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from sidelong._arguments import check_like
@@ -15,6 +16,13 @@ from sidelong._arguments import check_like
 
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
+
+
+def replicate_like(sharded: Any, tensor: Tensor) -> Tensor:
+    """The first rank's `tensor`, as a DTensor on every rank."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, sharded.device_mesh)
 
 
 class Part(NamedTuple):
@@ -86,12 +94,12 @@ class Split:
             tensor = tensor.redistribute(placements=placements)
         return tensor.to_local(grad_placements=grad_placements)
 
-    def join(self, local: Tensor) -> Tensor:
-        """A result from its shard, in the shard's memory order. It may lack the call's last axes."""
+    def join(self, local: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+        """A result from its shard, in the shard's memory order. Its `shape` is the call's, or the start of that."""
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
         placements = [Replicate() if axis is None else Shard(len(self.shape) + axis) for axis in self.axes]
-        shape, steps = self.shape[: local.dim()], local.stride()
+        shape, steps = torch.Size(shape or self.shape[: local.dim()]), local.stride()
         strides = [
             math.prod([size for j, size in enumerate(shape) if steps[j] < step or (j > i and steps[j] == step)])
             for i, step in enumerate(steps)

@@ -17,6 +17,7 @@ from sidelong._pair_layers import (
     triangle_attention,
     triangle_multiplication,
 )
+from sidelong._sharding import is_sharded, replicate_like
 
 __all__ = ["PairBias", "PairBlock", "Transition", "TriangleAttention", "TriangleMultiplication"]
 
@@ -168,8 +169,9 @@ class PairBlock(nn.Module):
         """For the four triangle layers, from one draw."""
         if not self.training or self.dropout == 0:
             return [None] * 4
-        ones = z.new_ones(4, *z.shape[:-3], *z.shape[-2:], dtype=torch.float32)
-        *by_rows, by_columns = nn.functional.dropout(ones, self.dropout).unbind()
+        ones = torch.ones(4, *z.shape[:-3], *z.shape[-2:], dtype=torch.float32, device=z.device)
+        scales = nn.functional.dropout(ones, self.dropout)
+        *by_rows, by_columns = (replicate_like(z, scales) if is_sharded(z) else scales).unbind()
         return [*(scale.unsqueeze(-3) for scale in by_rows), by_columns.unsqueeze(-2)]
 
     def forward(self, z: Tensor, mask: Tensor | None = None, *, inplace: bool = False) -> Tensor:

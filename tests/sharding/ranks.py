@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -16,21 +15,11 @@ from torch.profiler import ProfilerActivity, profile
 import sidelong
 from support import Backend, differentiate
 from support.pair_attention import make_inputs, random_grads
+from support.ranks import spread
+
+pytest_plugins = ["support.ranks"]
 
 CPU = Backend("cpu", "", torch.float32)
-
-
-@pytest.fixture(scope="session")
-def mesh():
-    dist.init_process_group("gloo")
-    yield init_device_mesh("cpu", (dist.get_world_size(),))
-    dist.barrier()  # as in examples/triangle_by_rows.py
-    dist.destroy_process_group()
-
-
-@pytest.fixture(autouse=True)
-def same_numbers_on_every_rank():
-    torch.manual_seed(0)
 
 
 @contextmanager
@@ -41,16 +30,6 @@ def traffic():
         yield found
     events = [event for event in recording.events() if event.name.startswith("gloo:")]
     found.extend((event.name[5:], torch.Size(event.input_shapes[0]).numel()) for event in events)
-
-
-def spread(mesh, tensors, axes):
-    """Splits each tensor along its entry in `axes`, and replicates the others."""
-
-    def place(name, x):
-        placement = Shard(axes[name]) if name in axes else Replicate()
-        return distribute_tensor(x, mesh, [placement], src_data_rank=None) if isinstance(x, torch.Tensor) else x
-
-    return {name: place(name, x) for name, x in tensors.items()}
 
 
 def check(mesh, function, inputs, grads, axes, sharded=None):

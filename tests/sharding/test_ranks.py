@@ -1,4 +1,4 @@
-"""DTensors on two ranks, which are processes on this machine."""
+"""DTensors on several ranks, which are processes on this machine."""
 
 import os
 import re
@@ -22,11 +22,34 @@ def torchrun(ranks, *arguments, **environment):
     return done.stdout
 
 
-def test_two_ranks_give_one_ranks_results():
+def run_on_ranks(ranks, tests):
     printed = torchrun(
-        2, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", HERE / "ranks.py", CUDA_VISIBLE_DEVICES=""
+        ranks, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", HERE / tests, CUDA_VISIBLE_DEVICES=""
     )
-    assert len(re.findall(r"\d+ passed", printed)) == 2
+    assert len(re.findall(r"\d+ passed", printed)) == ranks
+    return printed
+
+
+def test_two_ranks_give_one_ranks_results():
+    run_on_ranks(2, "ranks.py")
+
+
+def test_pair_layers_by_rows_give_one_ranks_results_in_less_memory():
+    def peaks(ranks):
+        lines = re.findall(r"peaks (\S+) (\S+) (\S+) (\S+)", run_on_ranks(ranks, "layer_ranks.py"))
+        assert len(lines) == ranks
+        return [max(map(float, column)) for column in zip(*lines, strict=True)]
+
+    (training_1, forward_1, training_2, forward_2), (_, _, training_4, forward_4) = peaks(2), peaks(4)
+    assert training_2 < 0.75 * training_1
+    assert training_4 < 0.6 * training_2
+    assert forward_4 < forward_2 < forward_1  # at this size, a thread's own workspace is much of each
+
+
+def test_block_example_learns():
+    printed = torchrun(2, HERE.parent.parent / "examples/block_by_rows.py", CUDA_VISIBLE_DEVICES="")
+    losses = [float(loss) for loss in re.findall(r"loss (\S+), with 19 of 37 rows", printed)]
+    assert losses[-1] < 0.7 * losses[0]
 
 
 @pytest.mark.parametrize(
