@@ -84,7 +84,7 @@ def test_constants_are_computed_once_and_only_the_last_is_kept():
 def writes_behind_pytorchs_back(x):
     out = torch.empty_like(x)
     ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)  # as an extension's kernel does
-    return out + 1
+    return out
 
 
 def changes_a_constant_after_use(x):
@@ -104,6 +104,7 @@ def changes_a_constant_after_use(x):
         (lambda x: x + WEIGHT[0].mul_(1), "overwrites a tensor"),
         (changes_a_constant_after_use, "overwrites a tensor"),
         (writes_behind_pytorchs_back, "no PyTorch operator"),
+        (lambda x: writes_behind_pytorchs_back(x) + 1, "no PyTorch operator"),
         (lambda x: x.view(torch.int32) + 1, "another type"),
     ],
 )

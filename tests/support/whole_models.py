@@ -32,6 +32,7 @@ def _boltz1(effort):
     for name in ("template_args", "use_templates", "use_templates_v2", "bond_type_feature"):
         del arguments[name]
     arguments |= {"atom_feature_dim": 389, "embedder_args": {"atom_encoder_depth": 1, "atom_encoder_heads": 4}}
+    arguments["score_model_args"]["activation_checkpointing"] = True  # which wraps its layers
     arguments["diffusion_process_args"] |= {"use_inference_model_cache": True}
     arguments["confidence_model_args"] |= {"confidence_args": {}, "use_s_diffusion": True}
     del arguments["confidence_model_args"]["pairformer_args"]  # it has the trunk's
@@ -54,6 +55,7 @@ def _boltz1(effort):
 def _boltzgen(effort):
     arguments = boltz_arguments(effort)
     del arguments["steering_args"], arguments["use_templates_v2"], arguments["pairformer_args"]["v2"]
+    arguments["score_model_args"]["activation_checkpointing"] = True  # which it then uses in inference too
     arguments["training_args"] = SimpleNamespace()
     arguments["msa_args"]["miniformer_blocks"] = False
     arguments["template_args"]["miniformer_blocks"] = True  # the kind of block that its small model has throughout
@@ -87,7 +89,7 @@ def _esmfold2(effort):
         parcae_num_coda_layers=1,
         atom_encoder=one,
         structure_head={"diffusion_module": one | {"atom_encoder": one | {"output_dim": 768}}},
-        confidence_head=one,
+        confidence_head=one | {"distogram_bins": 4},  # of many edges, rounding would take some distance across one
         msa_encoder={"num_hidden_layers": 2},  # the last has no averaging
         lm_encoder=one,
         esmc_config=one | {"model_type": "esmc", "hidden_size": 64, "num_attention_heads": 1},

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from sidelong.compat.models import _boltz_layers as shared
 from sidelong.compat.models import _boltz_memory as lean
-from sidelong.compat.models._attention import chunk_each_sample
 from sidelong.compat.models._diffusion import denoiser, sampler
-from sidelong.compat.models._layers import add, attend_as_openfold
+from sidelong.compat.models._layers import add
 from sidelong.compat.models._plain import if_plain
 from sidelong.compat.models._sites import Model, Site
 
@@ -63,19 +62,12 @@ def _boltz1_msa_block(
 
 _LAYERS = "boltz.model.layers"
 _MODULES = "boltz.model.modules"
-_TRIANGLE = f"{_LAYERS}.triangular_attention"
 
 MODEL = Model(
     "boltz",
     "2.2.0 and 2.2.1",
     [
-        Site(f"{_TRIANGLE}.primitives:Attention.forward", "446859de", new=shared.triangle),
-        Site(f"{_TRIANGLE}.primitives:Attention._prep_qkv", "2e1da314"),
-        Site(f"{_TRIANGLE}.primitives:Attention._wrap_up", "aaa3371e"),
-        Site(f"{_TRIANGLE}.primitives:_attention", "cd3b6e3b"),
-        Site(f"{_TRIANGLE}.attention:TriangleAttention.forward", "3447daad", wrap=if_plain(attend_as_openfold)),
-        Site(f"{_TRIANGLE}.attention:TriangleAttention._chunk", "b4a28a10"),
-        Site(f"{_TRIANGLE}.attention:chunk_layer", "4d10d673", wrap=chunk_each_sample),
+        *shared.triangle_attention_sites(_LAYERS),
         Site(f"{_LAYERS}.attention:AttentionPairBias.forward", "dd37bacd", new=_boltz1_attention),
         Site(f"{_LAYERS}.attentionv2:AttentionPairBias.forward", "d8b10926", new=shared.single_attention),
         Site(f"{_LAYERS}.triangular_mult:TriangleMultiplicationOutgoing.forward", "f5fa0d84", wrap=shared.outgoing),

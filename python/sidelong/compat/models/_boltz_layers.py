@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from sidelong._pair_layers import Direction, transition, triangle_multiplication
-from sidelong.compat.models._attention import attend, gated_attention, join_heads, split_heads
+from sidelong.compat.models._attention import attend, chunk_each_sample, gated_attention, join_heads, split_heads
 from sidelong.compat.models._layers import (
     Layer,
     add,
     affine,
+    attend_as_openfold,
     bias_of,
     halves,
     is_ending_node,
@@ -20,6 +21,7 @@ from sidelong.compat.models._layers import (
     update,
 )
 from sidelong.compat.models._plain import if_plain
+from sidelong.compat.models._sites import Site
 
 # Pair-weighted averaging takes this many elements of the MSA at once, where the model asks for chunks.
 _MSA_CHUNK = 2**26
@@ -114,10 +116,24 @@ def update_block(
 pair_block, block = if_plain(_pair_block), if_plain(_block)
 
 
-def triangle(
+def _triangle(
     self: Any, q_x: Tensor, kv_x: Tensor, tri_bias: Tensor, mask_bias: Tensor, mask: Tensor, use_kernels: bool = False
 ) -> Tensor:
     return gated_attention(self, q_x, kv_x, [mask_bias, tri_bias])
+
+
+def triangle_attention_sites(layers: str) -> list[Site]:
+    """The same code in both packages. `layers` names the subpackage."""
+    package = f"{layers}.triangular_attention"
+    return [
+        Site(f"{package}.primitives:Attention.forward", "446859de", new=_triangle),
+        Site(f"{package}.primitives:Attention._prep_qkv", "2e1da314"),
+        Site(f"{package}.primitives:Attention._wrap_up", "aaa3371e"),
+        Site(f"{package}.primitives:_attention", "cd3b6e3b"),
+        Site(f"{package}.attention:TriangleAttention.forward", "3447daad", wrap=if_plain(attend_as_openfold)),
+        Site(f"{package}.attention:TriangleAttention._chunk", "b4a28a10"),
+        Site(f"{package}.attention:chunk_layer", "4d10d673", wrap=chunk_each_sample),
+    ]
 
 
 def project_bias(layer: Any, z: Tensor) -> Tensor:

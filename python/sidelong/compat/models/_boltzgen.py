@@ -1,27 +1,17 @@
 """BoltzGen, which has its own copy of Boltz-2's layers."""
 
 from sidelong.compat.models import _boltz_layers as shared
-from sidelong.compat.models._attention import chunk_each_sample
 from sidelong.compat.models._diffusion import denoiser, sampler
-from sidelong.compat.models._layers import attend_as_openfold
-from sidelong.compat.models._plain import if_plain
 from sidelong.compat.models._sites import Model, Site
 
 _LAYERS = "boltzgen.model.layers"
-_TRIANGLE = f"{_LAYERS}.triangular_attention"
 _DIFFUSION = "boltzgen.model.modules.diffusion"
 
 MODEL = Model(
     "boltzgen",
     "0.3.2",
     [
-        Site(f"{_TRIANGLE}.primitives:Attention.forward", "446859de", new=shared.triangle),
-        Site(f"{_TRIANGLE}.primitives:Attention._prep_qkv", "2e1da314"),
-        Site(f"{_TRIANGLE}.primitives:Attention._wrap_up", "aaa3371e"),
-        Site(f"{_TRIANGLE}.primitives:_attention", "cd3b6e3b"),
-        Site(f"{_TRIANGLE}.attention:TriangleAttention.forward", "3447daad", wrap=if_plain(attend_as_openfold)),
-        Site(f"{_TRIANGLE}.attention:TriangleAttention._chunk", "b4a28a10"),
-        Site(f"{_TRIANGLE}.attention:chunk_layer", "4d10d673", wrap=chunk_each_sample),
+        *shared.triangle_attention_sites(_LAYERS),
         Site(f"{_LAYERS}.attention:AttentionPairBias.forward", "45bf3f1c", new=shared.single_attention),
         Site(f"{_LAYERS}.triangular:TriangleMultiplicationOutgoing.forward", "a9f1b442", wrap=shared.outgoing),
         Site(f"{_LAYERS}.triangular:TriangleMultiplicationIncoming.forward", "22473aba", wrap=shared.incoming),

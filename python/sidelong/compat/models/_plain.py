@@ -1,6 +1,7 @@
 """A fused layer reads its sublayers' weights and never calls them. That is right only if they are as released."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,7 +27,9 @@ def obstacle(modules: Iterable[Any], reads_weights: bool = True) -> str | None:
             continue
         if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
             return "a sublayer has hooks"
-        if not type(module).__module__.startswith(_RELEASED) or "forward" in module.__dict__:
+        if not type(module).__module__.startswith(_RELEASED):
+            return "a sublayer was replaced or wrapped"
+        if "forward" in module.__dict__ and (reads_weights or not _only_checkpoints(module.forward)):
             return "a sublayer was replaced or wrapped"
         if reads_weights and module.__dict__.get("precision") is not None:
             return "a sublayer has its own precision"
@@ -36,6 +39,11 @@ def obstacle(modules: Iterable[Any], reads_weights: bool = True) -> str | None:
         if module._modules and (found := obstacle(module._modules.values(), reads_weights)):
             return found
     return None
+
+
+def _only_checkpoints(forward: Any) -> bool:
+    """Boltz-1 wraps its denoiser's layers so. With no gradient wanted, that calls the layer and does no more."""
+    return isinstance(forward, partial) and forward.func.__module__.startswith("fairscale.")
 
 
 def if_plain(

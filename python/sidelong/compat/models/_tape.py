@@ -23,6 +23,7 @@ _UNFILLED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, at
 _READ_NO_VALUES = _UNFILLED | {aten.new_zeros, aten.new_ones, aten.new_full}
 _READ_NO_VALUES |= {aten.zeros_like, aten.ones_like, aten.full_like}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_FOREIGN_KERNEL = "a kernel that is no PyTorch operator fills a tensor"
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # the arguments of `as_strided`
 
@@ -137,7 +138,7 @@ class _Recorder(TorchDispatchMode):
         if not new and not changes_values and _tensors(results):
             return result  # a view
         if not reads.isdisjoint(self.unfilled):
-            self.tape.obstacle = "a kernel that is no PyTorch operator fills a tensor"
+            self.tape.obstacle = _FOREIGN_KERNEL
         elif varies:
             self._check(operator, args, tensors, results)
             self._add_step(operator, args, kwargs, new)
@@ -190,6 +191,8 @@ class _Recorder(TorchDispatchMode):
         self.tape.steps.append(step)
 
     def finish(self, result: Any) -> Tape:
+        if not self.unfilled.isdisjoint(map(_storage, _tensors(result))):
+            self.tape.obstacle = _FOREIGN_KERNEL
         if not self.tape.obstacle:
             self.tape.result = tree_map_only(Tensor, lambda x: self._note(x, None), result)
             for slot, step in self.last_steps.items():
