@@ -59,7 +59,10 @@ def test_bfloat16_prediction(model, model_device):
 
 @needs("esmfold2")
 def test_esmfold2_loaded_in_bfloat16(model_device, tmp_path):
-    """It has no autocast: its linear maps are then bfloat16, and its norms stay float32."""
+    """It has no autocast: its linear maps are then bfloat16, and its norms stay float32.
+
+    Folding a norm into such a map rounds its weights a second time, which adds a little to the error.
+    """
     exact = whole_model("esmfold2", model_device).module
     exact.save_pretrained(tmp_path)
     rounded = type(exact).from_pretrained(tmp_path, dtype=torch.bfloat16).to(model_device)
@@ -77,7 +80,7 @@ def test_esmfold2_loaded_in_bfloat16(model_device, tmp_path):
     with installed("esmfold2"):
         ours = distogram(rounded)
     assert not left_to_model()
-    assert (ours - right).norm() <= (own - right).norm() < 0.05 * right.norm()
+    assert (ours - right).norm() <= 1.25 * (own - right).norm() < 0.05 * right.norm()
 
 
 def boltz_step(module, features):

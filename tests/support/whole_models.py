@@ -112,6 +112,7 @@ def _esmfold2(effort):
 @cache
 def whole_model(model, device):
     """Shared by the tests, which must leave it as it is."""
+    torch.manual_seed(0)  # for the buffers, which `randomize` leaves
     whole = (WHOLE_MODELS | {"boltz1": _boltz1, "boltzgen": _boltzgen, "esmfold2": _esmfold2})[model](EFFORT)
     randomize(whole.module).to(device)
     return whole
