@@ -12,6 +12,7 @@ from sidelong._affine import Affine, Norm, split_affine
 from sidelong._arguments import are_dense, autocast_type, check_number, check_tensors, needs_grad, refuse_tensor
 from sidelong._pair_attention import Empty
 from sidelong._pair_layers_autograd import AFFINES, Inputs, Options, Outputs, forward, library_arguments
+from sidelong._sharding import is_sharded
 
 Direction = Literal["outgoing", "incoming"]
 Node = Literal["starting", "ending"]
@@ -165,6 +166,10 @@ def pair_bias(z: Tensor, *, norm: Norm, projection: Affine, eps: float = 1e-5, r
 def _run(layer: str, z: Tensor, affines: tuple[Any, ...], others: dict[str, Any]) -> Tensor:
     """The callers name their arguments, since PyTorch 2.11 cannot compile `locals()`."""
     arguments = {"z": z, **dict(zip(AFFINES[layer], affines, strict=True)), **others}
+    if type(z) is not Tensor and is_sharded(z):
+        from sidelong._pair_layers_sharded import run  # here, since it loads much of torch.distributed
+
+        return run(layer, arguments)
     tensors, options = _prepare(layer, arguments)
     saves = needs_grad(*tensors)
     if not arguments.get("inplace"):
@@ -177,8 +182,11 @@ def _run(layer: str, z: Tensor, affines: tuple[Any, ...], others: dict[str, Any]
     if z.numel() != 0 and any(step == 0 and size > 1 for step, size in zip(z.stride(), z.shape, strict=True)):
         raise ValueError(f"{layer}: z must not be expanded, as it is written, got strides {list(z.stride())}")
     forward.into(Outputs(tensors.z, None), tensors, options, False)
-    # Batch axes that cannot merge were copied. Otherwise this copies z onto itself, which PyTorch skips.
-    return z.copy_(tensors.z.view_as(z)) if z.dim() > 4 else z
+    if z.dim() > 4:
+        # Batch axes that cannot merge were copied. Otherwise this copies z onto itself, which PyTorch skips if the
+        # strides are the same. Those of an axis of 1 need not be, so such axes are left out.
+        z.squeeze().copy_(tensors.z.view_as(z).squeeze())
+    return z
 
 
 def _prepare(layer: str, arguments: dict[str, Any]) -> tuple[Inputs, Options]:

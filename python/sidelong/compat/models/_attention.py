@@ -1,10 +1,8 @@
 """What the models have in common, since all descend from OpenFold."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from functools import reduce
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch.nn.functional import threshold
 
 from sidelong._pair_attention import pair_attention
 from sidelong.compat._bias import as_pair_bias
+from sidelong.compat.models._calls import count
 from sidelong.compat.models._sites import Function
 
 # A mask below this rounds the logits away in the models' float32, so that a row of padding gets the mean of v.
@@ -42,6 +41,8 @@ def attend(
     masks, pairs = ([x for x in terms if (x.shape[-3:-1] == (1, 1)) == per_key] for per_key in (True, False))
     mask = threshold(reduce(torch.add, masks).float(), _ROUNDS_AWAY, -torch.inf) if masks else None
     bias = as_pair_bias(reduce(torch.add, pairs), q) if pairs else None
+    if bias is not None and 0 not in bias.stride() and bias.stride(-1) != 1:
+        bias = bias.contiguous()  # the kernel would copy it too, but this copy is made once in a diffusion loop
     sizes, rows = widen(q).shape, -4
     for axis in range(-len(sizes), -4):
         if (bias is None or bias.shape[axis] == 1) and sizes[axis] > sizes[rows]:
@@ -50,6 +51,7 @@ def attend(
     def arrange(x: Tensor | None) -> Any:
         return None if x is None else x.transpose(rows, -4)
 
+    count("pair_attention")
     inputs = map(arrange, (widen(q), widen(k), widen(v), bias, mask))
     out = pair_attention(*inputs, gate=None if gate is None else arrange(widen(gate)), scale=scale, empty="mean")
     return out.transpose(rows, -4).reshape(q.shape)
@@ -103,17 +105,3 @@ def chunk_each_sample(chunk_layer: Function) -> Function:
         return torch.stack(parts).unflatten(0, batch) if _out is None else _out
 
     return chunk
-
-
-def spare_cuequivariance(forward: Function, argument: str, asked: object, plain: object) -> Function:
-    """Some models default to cuEquivariance for triangle multiplication too, and stop if it is not installed."""
-    if find_spec("cuequivariance_torch") is not None:
-        return forward
-
-    def without(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get(argument) == asked:
-            warnings.warn("cuEquivariance is not installed, so triangle multiplication runs in PyTorch", stacklevel=1)
-            kwargs[argument] = plain
-        return forward(*args, **kwargs)
-
-    return without
