@@ -177,7 +177,7 @@ def test_streaming_benches(each_device, tmp_path, monkeypatch, module, shapes):
         assert all(result["error"] < 0.01 for passes in case["contenders"].values() for result in passes.values())
 
 
-@pytest.mark.parametrize("work", ["attention", "pointops"])
+@pytest.mark.parametrize("work", ["attention", "features", "pointops"])
 def test_edge_bench_reads_files_and_generates_graphs(each_device, tmp_path, work):
     generator = numpy.random.default_rng(0)
     files = {
@@ -268,8 +268,12 @@ def test_edge_bench_needs_little_memory_of_its_own(monkeypatch):
     order = sidelong.Edges(graph.target, graph.source, graph.points, graph.points)
     q, k, v, grad = torch.randn(4, graph.points, edges.HEADS, edges.DIM)
     exact = []
-    assert peak_bytes(lambda: exact.extend(edges.exact_results(order, [q, k, v], grad)), cpu) < 12 * q.nbytes
-    assert peak_bytes(lambda: edges.floors_ms(graph, Settings(cpu, q.dtype, [], 1, None, None)), cpu) < 12 * q.nbytes
+    work, settings = (
+        edges.Workload("attention", order, graph.points, q.dtype),
+        Settings(cpu, q.dtype, [], 1, None, None),
+    )
+    assert peak_bytes(lambda: exact.extend(edges.exact_results(work, [q, k, v], grad)), cpu) < 12 * q.nbytes
+    assert peak_bytes(lambda: edges.floors_ms(graph, "attention", settings), cpu) < 12 * q.nbytes
 
     inputs = {"q": q.double(), "k": k.double(), "v": v.double(), "edges": order}
     whole, _ = run("edge_attention", inputs, grad.double(), function=sidelong.reference.edge_attention)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from sidelong._cli.bench.edges import import_pyg
+from sidelong._cli.bench.edge_peers import import_pyg
 from sidelong.compat import pyg as drop_ins
 
 pyg = import_pyg()

@@ -10,7 +10,8 @@ from torch import Tensor
 from sidelong._cli.bench import edge_graphs
 from sidelong._cli.bench.contest import Result, check_results, measure_all, measure_call
 from sidelong._cli.bench.edge_graphs import KINDS, Graph
-from sidelong._cli.bench.edges import DIM, HEADS, edge_kernel, import_pyg
+from sidelong._cli.bench.edge_peers import DIM, HEADS, import_pyg
+from sidelong._cli.bench.edges import edge_kernel
 from sidelong._cli.bench.flags import Settings, add_flags, settings_from
 from sidelong._cli.bench.report import CallReport
 

@@ -10,11 +10,13 @@ from sidelong._cli.bench.contest import Result
 from sidelong._cli.bench.report import FORMAT
 
 TITLES = {
+    "anemoi": "Anemoi",
     "before": "Before",
     "bionemo": "BioNeMo",
     "cdist": "`torch.cdist`",
     "compile": "`torch.compile`",
     "cudnn": "cuDNN",
+    "cudnn-deterministic": "cuDNN, deterministic",
     "cuequivariance": "cuEquivariance",
     "deepspeed": "DeepSpeed",
     "eager": "Eager",
