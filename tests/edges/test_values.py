@@ -36,8 +36,14 @@ def test_graph_with_pads_and_hubs(edge_backend, operation, optional):
 def test_heads_and_dim(edge_backend, heads, dim):
     edges = random_edges(edge_backend.device, 100, 21, 33, pads=0.1, hub=PIECE + 50)
     for operation in OPERATIONS:
+        inputs, grad = make_inputs(edge_backend, operation, edges, heads, dim), None
+        if operation == "edge_gat":
+            # A target's term gets a gradient only as far as its values differ with the slopes. Unrelated values would
+            # cancel over a long head, and leave too little to compare in 16 bits.
+            inputs["v"] += inputs["source_term"].sign()[..., None]
+            grad = 1 + torch.randn(21, heads, dim, generator=torch.Generator().manual_seed(1)).to(inputs["v"])
         # A single weight has one gradient, of terms that cancel.
-        check(operation, make_inputs(edge_backend, operation, edges, heads, dim), may_vanish=["weight"] * (dim == 1))
+        check(operation, inputs, grad, may_vanish=["weight"] * (dim == 1))
 
 
 @settings(max_examples=25)
