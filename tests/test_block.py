@@ -149,7 +149,7 @@ def use_every_operator(backend):
     sidelong.kernel_for(sidelong.triangle_multiplication, pairs, **layer.arguments())
     index = torch.arange(9, device=backend.device)
     LiveEdges(index, index, 9, 9).refresh(index, index)
-    _edge_sort.traced_order(index, index, 9, 9)
+    _edge_sort.traced_order(index, index, 9, 9, False)
     positions = torch.rand(9, 3, device=backend.device)
     sidelong.nearest_neighbors(positions, 2)
     sidelong.farthest_points(positions, 2)

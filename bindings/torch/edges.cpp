@@ -26,16 +26,17 @@ EdgeInputs inputs_of(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value
       negative_slope};
 }
 
-Tensor sort(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources) {
-  const EdgeIndices indices{view_of(target), view_of(source), num_targets, num_sources};
+Tensor sort(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources,
+            bool self_loops) {
+  const EdgeIndices indices{view_of(target), view_of(source), num_targets, num_sources, self_loops};
   Tensor order = torch::stable::new_empty(target, {edge_order_size(indices)}, torch::headeronly::ScalarType::Int);
   run(target, {}, [&](const Context& context) { return plan_sort_edges(indices, output_view_of(order), context); });
   return order;
 }
 
 void refresh(const Tensor& target, const Tensor& source, std::int64_t num_targets, std::int64_t num_sources,
-             const Tensor& order) {
-  const EdgeIndices indices{view_of(target), view_of(source), num_targets, num_sources};
+             bool self_loops, const Tensor& order) {
+  const EdgeIndices indices{view_of(target), view_of(source), num_targets, num_sources, self_loops};
   run(target, {}, [&](const Context& context) { return plan_refresh_edges(indices, view_of(order), context); });
 }
 
@@ -78,7 +79,7 @@ void backward(Maybe q, Maybe k, Maybe v, Maybe edge_key, Maybe edge_value, Maybe
 
 }  // namespace
 
-#define SIDELONG_INDICES "Tensor target, Tensor source, int num_targets, int num_sources"
+#define SIDELONG_INDICES "Tensor target, Tensor source, int num_targets, int num_sources, bool self_loops"
 #define SIDELONG_INPUTS                                                                                     \
   "Tensor? q, Tensor? k, Tensor? v, Tensor? edge_key, Tensor? edge_value, Tensor? scores, Tensor? weight, " \
   "Tensor? keep, Tensor order, int[] summary, int operation, float? scale, float negative_slope, str kernel"

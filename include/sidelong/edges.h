@@ -15,6 +15,9 @@ struct EdgeIndices {
   TensorView source;  // of the same shape
   std::int64_t num_targets = 0;
   std::int64_t num_sources = 0;
+  // Makes pads of the edges from a point to itself, and adds one such edge, at the end, for each point that is both a
+  // target and a source.
+  bool self_loops = false;
 };
 
 // The first elements of a sorted order. The caller copies them to the host, once.

@@ -12,6 +12,9 @@ from sidelong._arguments import check_tensors, outside_compiler
 from sidelong._edge_formats import Counts, Stored, read_state, tensors_are_unread, write_state
 from sidelong._library import call, ops
 from sidelong._neighbors import nearest_neighbors
+from sidelong._operators import unwrapped
+
+_refresh = unwrapped(ops._edges_refresh)
 
 
 class Edges:
@@ -23,24 +26,37 @@ class Edges:
         source: Of the same shape, on the same device.
         num_targets: If None, tensors of targets may have any number of points that covers the indices.
         num_sources: Likewise.
+        self_loops: Replaces the self loops, as GAT does. Those that are given become pads, and one for each point that
+            is both a target and a source follows the flattened edges. It needs both counts.
 
     With both counts it can also be built in a CUDA graph, under `torch.compile` and in `torch.export`. Nothing waits
     for a GPU there, so an index that is out of range makes every operation's output NaN, and `check` names it.
     """
 
     def __init__(
-        self, target: Tensor, source: Tensor, num_targets: int | None = None, num_sources: int | None = None
+        self,
+        target: Tensor,
+        source: Tensor,
+        num_targets: int | None = None,
+        num_sources: int | None = None,
+        *,
+        self_loops: bool = False,
     ) -> None:
         _check_indices("target", target)
         _check_indices("source", source)
         self._counts = (_check_count("num_targets", num_targets), _check_count("num_sources", num_sources))
         self._shape = tuple(target.shape)
+        if self_loops:
+            targets, sources = self._counts
+            if targets is None or sources is None:
+                raise ValueError("Edges: num_targets and num_sources must be given with self_loops, got None")
+            self._shape = (target.numel() + sort.count_loops(targets, sources),)
         if not sort.cannot_wait(target):
-            self._sort_and_check(target, source)
+            self._sort_and_check(target, source, self_loops)
         elif num_targets is not None and num_sources is not None:
-            self._sort_unchecked(target, source)
+            self._sort_unchecked(target, source, self_loops)
         elif torch.compiler.is_compiling():
-            self._sort_and_check(target, source)  # which breaks the graph
+            self._sort_and_check(target, source, self_loops)  # which breaks the graph
         else:
             raise ValueError("Edges: num_targets and num_sources must be given in a CUDA graph, got None")
 
@@ -163,25 +179,26 @@ class Edges:
         return target, source
 
     @outside_compiler
-    def _sort_and_check(self, target: Tensor, source: Tensor) -> None:
-        self._order = sort.new_order(target, source, *_sizes(target, source, self._counts))
+    def _sort_and_check(self, target: Tensor, source: Tensor, self_loops: bool) -> None:
+        self._order = sort.new_order(target, source, *_sizes(target, source, self._counts), self_loops)
         self._summary = sort.read_summary(self._order)
 
-    def _sort_unchecked(self, target: Tensor, source: Tensor) -> None:
+    def _sort_unchecked(self, target: Tensor, source: Tensor, self_loops: bool) -> None:
         counts: Any = self._counts
-        self._order = (sort.traced_order if torch.compiler.is_compiling() else sort.new_order)(target, source, *counts)
+        new_order: Any = sort.traced_order if torch.compiler.is_compiling() else sort.new_order
+        self._order = new_order(target, source, *counts, self_loops)
         self._summary = sort.unread_summary(self._shape, *counts)
 
 
 class LiveEdges(Edges):
     """Edges that never wait for the device, and that can follow their indices. Both counts must be given."""
 
-    def _sort_and_check(self, target: Tensor, source: Tensor) -> None:
-        self._sort_unchecked(target, source)
+    def _sort_and_check(self, target: Tensor, source: Tensor, self_loops: bool) -> None:
+        self._sort_unchecked(target, source, self_loops)
 
-    def refresh(self, target: Tensor, source: Tensor) -> None:
+    def refresh(self, target: Tensor, source: Tensor, self_loops: bool = False) -> None:
         """Sorts again in place, if these indices differ from the last."""
-        call(ops._edges_refresh.default, target, source, *self._counts, self._order)
+        call(_refresh, target, source, *self._counts, self_loops, self._order)
 
 
 def _assemble(kind: type[Edges], order: Tensor, summary: sort.Summary, shape: tuple[int, ...], counts: Counts) -> Edges:

@@ -1,6 +1,7 @@
 """The sort behind `Edges`, and what Python knows of its result, which src/ops/edges/order.h lays out."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,9 +21,14 @@ def cannot_wait(indices: Tensor) -> bool:
     return torch.compiler.is_compiling() or (indices.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def new_order(target: Tensor, source: Tensor, num_targets: int, num_sources: int) -> Tensor:
+def count_loops(num_targets: int, num_sources: int) -> Any:
+    """Plain `min` would tie an exported program to which is less. The compiler knows that, but not always `sym_min`."""
+    return (min if torch.compiler.is_dynamo_compiling() else torch.sym_min)(num_targets, num_sources)
+
+
+def new_order(target: Tensor, source: Tensor, num_targets: int, num_sources: int, self_loops: bool) -> Tensor:
     with torch.inference_mode(False):  # or edges that were first built for validation could not serve training
-        return call(ops._edges_sort.default, target, source, num_targets, num_sources)
+        return call(ops._edges_sort.default, target, source, num_targets, num_sources, self_loops)
 
 
 def read_summary(order: Tensor) -> Summary:
@@ -59,18 +65,18 @@ def unread_summary(shape: tuple[int, ...], num_targets: int, num_sources: int) -
 
 
 @torch.library.custom_op("sidelong::_edge_order", mutates_args=())
-def traced_order(target: Tensor, source: Tensor, num_targets: int, num_sources: int) -> Tensor:
+def traced_order(target: Tensor, source: Tensor, num_targets: int, num_sources: int, self_loops: bool) -> Tensor:
     """`new_order` as a compiled or exported program calls it. A CPU need not wait to check the indices, so it does."""
-    order = new_order(target, source, num_targets, num_sources)
+    order = new_order(target, source, num_targets, num_sources, self_loops)
     if order.is_cpu:
         read_summary(order)
     return order
 
 
 @traced_order.register_fake
-def _empty_order(target: Tensor, source: Tensor, num_targets: int, num_sources: int) -> Tensor:
+def _empty_order(target: Tensor, source: Tensor, num_targets: int, num_sources: int, self_loops: bool) -> Tensor:
     check_same_device("Edges", {"target": target, "source": source})
-    edges = target.numel()
+    edges = target.numel() + (count_loops(num_targets, num_sources) if self_loops else 0)
     pairs = (edges + 1) // 2 * 4  # two numbers for each edge, in whole groups of four
     tasks = 2 * sum(_most_pieces_and_hubs(edges)) + num_targets + num_sources
     return target.new_empty(SUMMARY_SIZE + 3 * pairs + 4 * tasks, dtype=torch.int32)

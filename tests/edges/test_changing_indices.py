@@ -8,7 +8,7 @@ import torch
 from sidelong import Edges
 from sidelong._edge_order import LiveEdges
 from sidelong.compat.pointops import attention_fusion_step, attention_relation_step
-from sidelong.compat.pyg import TransformerConv
+from sidelong.compat.pyg import GATConv, TransformerConv
 from support import assert_same_bits
 from support.edges import OPERATIONS, PIECE, make_inputs, random_edges, run
 
@@ -52,8 +52,8 @@ def test_unchecked_index_out_of_range_gives_nan(each_device, operation):
 
 def make_drop_in(name, device):
     x = torch.randn(POINTS, 2, 8, device=device)
-    if name == "pyg":
-        layer = TransformerConv(16, 8).to(device)
+    if name != "pointops":
+        layer = (GATConv if name == "gat" else TransformerConv)(16, 8).to(device)
         return lambda index: layer(x.flatten(1), index)
     return lambda index: attention_fusion_step(attention_relation_step(x, x, x[0, 0], *index), x, *index)
 
@@ -66,7 +66,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("name", ["pyg", "pointops"])
+@pytest.mark.parametrize("name", ["transformer", "gat", "pointops"])
 def test_write_is_seen(each_device, name, write):
     drop_in, index = make_drop_in(name, each_device.device), random_index(each_device.device)
     drop_in(index)
@@ -76,7 +76,7 @@ def test_write_is_seen(each_device, name, write):
         assert torch.equal(drop_in(index), drop_in(new))
 
 
-@pytest.mark.parametrize("name", ["pyg", "pointops"])
+@pytest.mark.parametrize("name", ["transformer", "gat", "pointops"])
 def test_known_indices_need_no_synchronisation(gpu, name):
     drop_in, index, new = make_drop_in(name, "cuda"), random_index("cuda"), random_index("cuda", 2)
     drop_in(index)
@@ -90,7 +90,7 @@ def test_known_indices_need_no_synchronisation(gpu, name):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("name", ["pyg", "pointops"])
+@pytest.mark.parametrize("name", ["transformer", "gat", "pointops"])
 def test_replayed_graph_takes_new_indices_after_the_cache_has_moved_on(gpu, name):
     drop_in, index, graph = make_drop_in(name, "cuda"), random_index("cuda"), torch.cuda.CUDAGraph()
     drop_in(index)

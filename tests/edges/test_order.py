@@ -23,6 +23,20 @@ def test_each_constructor_keeps_the_callers_order(each_device, dtype):
     assert Edges.from_neighbors(index.T.contiguous().T).source.tolist() == index.tolist()
 
 
+@pytest.mark.parametrize(("targets", "sources"), [(3, 3), (2, 4), (5, 3)])
+def test_self_loops_are_replaced(each_device, targets, sources):
+    target, source = torch.tensor([[[0, 1, 1], [-1, 0, 1]], [[2, 1, 0], [-1, 0, -1]]], device=each_device.device)
+    loops = list(range(min(targets, sources)))
+    for ends in ((target, source), (target.flatten(), source.flatten())):
+        edges = Edges(*ends, targets, sources, self_loops=True)
+        assert edges.target.tolist() == [0, -1, 1, -1, -1, -1, *loops]
+        assert edges.source.tolist() == [2, -1, 0, -1, -1, -1, *loops]
+        assert torch.equal(edges._order, Edges(edges.target, edges.source, targets, sources)._order)
+    assert Edges(target[:, :0], source[:, :0], targets, sources, self_loops=True).source.tolist() == loops
+    with pytest.raises(ValueError, match="num_sources must be given with self_loops"):
+        Edges(target, source, targets, self_loops=True)
+
+
 def test_later_changes_to_the_indices_do_not_reach_it(each_device):
     index = torch.randint(9, (9, 4), device=each_device.device)
     inputs = make_inputs(each_device, "edge_attention", Edges.from_neighbors(index, 9))

@@ -87,11 +87,12 @@ def test_compiled_code_hands_back_edges_that_work_as_any_do(each_device):
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 127, 128, 255, 256, 257, 1001])
-def test_a_traced_order_has_the_size_of_a_real_one(count):
+@pytest.mark.parametrize("self_loops", [False, True])
+def test_a_traced_order_has_the_size_of_a_real_one(count, self_loops):
     ends = torch.zeros(count, dtype=torch.int64)
     with FakeTensorMode() as mode:
-        fake = _edge_sort.traced_order(mode.from_tensor(ends), mode.from_tensor(ends), 7, 10)
-    assert fake.shape == Edges(ends, ends, 7, 10)._order.shape
+        fake = _edge_sort.traced_order(mode.from_tensor(ends), mode.from_tensor(ends), 7, 10, self_loops)
+    assert fake.shape == Edges(ends, ends, 7, 10, self_loops=self_loops)._order.shape
 
 
 def test_a_cuda_graph_takes_new_indices(gpu):

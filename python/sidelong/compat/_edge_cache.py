@@ -22,9 +22,7 @@ _cache = WeakIdKeyDictionary()
 _lock = threading.Lock()
 
 
-def edges_for(target: Tensor, source: Tensor, num_targets: int, num_sources: int, loops: int | None = None) -> Edges:
-    """With `loops`, they are those that `with_self_loops` gives."""
-    ends = (target, source) if loops is None else with_self_loops(target, source, loops)
+def edges_for(target: Tensor, source: Tensor, num_targets: int, num_sources: int, self_loops: bool = False) -> Edges:
     # A graph sorts on every run, in its own memory. An inference tensor has no version counter. A dispatch mode must
     # see the same operators when a call is repeated.
     if (
@@ -33,17 +31,21 @@ def edges_for(target: Tensor, source: Tensor, num_targets: int, num_sources: int
         or source.is_inference()
         or _get_current_dispatch_mode() is not None
     ):
-        return Edges(*ends, num_targets, num_sources)
+        return Edges(target, source, num_targets, num_sources, self_loops=self_loops)
 
     # Each stream has an order of its own, since one is sorted again in place.
-    stream = torch.cuda.current_stream(target.device).cuda_stream if target.is_cuda else None
-    key = (_describe(target), _describe(source), num_targets, num_sources, loops, stream)
+    stream = torch._C._cuda_getCurrentRawStream(target.get_device()) if target.is_cuda else None
+    key = (_describe(target), _describe(source), num_targets, num_sources, self_loops, stream)
     with _lock:
         known: dict[Any, Any] = _cache.setdefault(_owner(target), {})
         source_owner, edges = known.get(key, (None, None))
-        if edges is not None and source_owner() is _owner(source) and _bring_up_to_date(edges, *ends):
+        if (
+            edges is not None
+            and source_owner() is _owner(source)
+            and _bring_up_to_date(edges, target, source, self_loops)
+        ):
             return edges
-    edges = (LiveEdges if target.is_cuda else Edges)(*ends, num_targets, num_sources)
+    edges = (LiveEdges if target.is_cuda else Edges)(target, source, num_targets, num_sources, self_loops=self_loops)
     if isinstance(edges, LiveEdges):
         edges.check()
     with _lock:
@@ -54,7 +56,7 @@ def edges_for(target: Tensor, source: Tensor, num_targets: int, num_sources: int
 
 
 def with_self_loops(target: Tensor, source: Tensor, loops: int) -> tuple[Tensor, Tensor]:
-    """Turns the self loops into pads, and appends one for each of the first `loops` points. No size depends on data."""
+    """The indices that `Edges` sorts with `self_loops`, which adds that many."""
     is_loop = (target == source) & (target >= 0) & (target < loops)  # one that is out of range must stay an error
     added = torch.arange(loops, dtype=target.dtype, device=target.device)
     target, source = (torch.cat([end.masked_fill(is_loop, -1).flatten(), added]) for end in (target, source))
@@ -70,9 +72,11 @@ def _describe(indices: Tensor) -> tuple[Any, ...]:
     return indices.data_ptr(), indices._version, indices.shape, indices.stride(), indices.dtype
 
 
-def _bring_up_to_date(edges: Edges, target: Tensor, source: Tensor) -> bool:
+def _bring_up_to_date(edges: Edges, target: Tensor, source: Tensor, self_loops: bool) -> bool:
     """Returns False if new edges must be built instead."""
     if isinstance(edges, LiveEdges):
-        edges.refresh(target, source)
+        edges.refresh(target, source, self_loops)
         return True
+    if self_loops:
+        target, source = with_self_loops(target, source, edges.shape[0] - target.numel())
     return all(map(torch.equal, edges._indices(), (target, source)))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sidelong import Edges, edge_sum
 from sidelong._edge_order import LiveEdges, split_edge_index
-from sidelong._edge_sort import cannot_wait, is_unread, may_have_pads
+from sidelong._edge_sort import cannot_wait, count_loops, is_unread, may_have_pads
 from sidelong.compat._edge_cache import edges_for, with_self_loops
 
 Graph = Tensor | Edges
@@ -32,33 +32,26 @@ def as_edge_index(target: Tensor, source: Tensor, flow: str) -> Tensor:
     return torch.stack([source, target] if flow == "source_to_target" else [target, source])
 
 
-def _count_loops(num_targets: int, num_sources: int) -> Any:
-    """Plain `min` would tie an exported program to which is less. The compiler knows that, but not always `sym_min`."""
-    return (min if torch.compiler.is_dynamo_compiling() else torch.sym_min)(num_targets, num_sources)
-
-
 def sort_edges(graph: Graph, flow: str, num_targets: int, num_sources: int, add_self_loops: bool = False) -> Edges:
     """The graph's own self loops then become pads, and the new ones come last."""
     counts = (num_targets, num_sources)
-    loops = _count_loops(*counts) if add_self_loops else None
     if not isinstance(graph, Edges):
-        return edges_for(*ends_of(graph, flow), *counts, loops)
-    if loops is None:
+        return edges_for(*ends_of(graph, flow), *counts, add_self_loops)
+    if not add_self_loops:
         return graph
     if cannot_wait(graph._order) or is_unread(graph._summary):
-        return _add_loops(graph, counts, loops)
+        return _add_loops(graph, counts)
     known = _looped.setdefault(graph, {})
     if counts not in known:
-        known[counts] = _add_loops(graph, counts, loops)
+        known[counts] = _add_loops(graph, counts)
     return known[counts]
 
 
-def _add_loops(graph: Edges, counts: tuple[int, int], loops: int) -> Edges:
+def _add_loops(graph: Edges, counts: tuple[int, int]) -> Edges:
     """Nothing waits for the device, unless the graph was sorted for more nodes and so must be checked again."""
-    ends = with_self_loops(*graph._ends(), loops)
     if cannot_wait(graph._order) or graph._summary[1] > counts[0] or graph._summary[2] > counts[1]:
-        return Edges(*ends, *counts)
-    return LiveEdges(*ends, *counts)
+        return Edges(*graph._ends(), *counts, self_loops=True)
+    return LiveEdges(*graph._ends(), *counts, self_loops=True)
 
 
 def sort_without_pads(graph: Graph, flow: str, num_targets: int, num_sources: int, add_self_loops: bool) -> Edges:
@@ -68,7 +61,7 @@ def sort_without_pads(graph: Graph, flow: str, num_targets: int, num_sources: in
         return sort_edges(graph, flow, num_targets, num_sources)
     target, source = ends_of(graph, flow)
     if add_self_loops:
-        target, source = with_self_loops(target, source, _count_loops(num_targets, num_sources))
+        target, source = with_self_loops(target, source, count_loops(num_targets, num_sources))
     is_real = (target != -1) & (source != -1)
     return Edges(target[is_real], source[is_real], num_targets, num_sources)
 

@@ -10,12 +10,15 @@ struct Sort {
   Strided<2> indices[2];  // the caller's, of each end; one of one axis is a single row
   Summary summary;        // the bounds
   std::int32_t* order = nullptr;
-  bool refreshes = false;  // `order` holds an earlier sort of the same sizes
+  bool refreshes = false;   // `order` holds an earlier sort of the same sizes
+  bool self_loops = false;  // the positions after the caller's are those of new self loops
 
   SIDELONG_HOST_DEVICE std::int64_t index(End end, int position) const {
     const Strided<2>& from = indices[end];
-    const int row = summary.columns == 0 ? 0 : position / summary.columns;
-    const std::int64_t offset = from.offset(row, position - row * summary.columns);
+    if (position >= from.count()) return position - from.count();
+    const auto columns = static_cast<int>(from.shape[1]);
+    const int row = from.shape[0] == 1 ? 0 : position / columns;
+    const std::int64_t offset = from.offset(row, position - row * columns);
     if (from.type == DataType::kInt64) return static_cast<const std::int64_t*>(from.data)[offset];
     return static_cast<const std::int32_t*>(from.data)[offset];
   }
@@ -28,7 +31,8 @@ struct Sort {
   SIDELONG_HOST_DEVICE bool read_edge(int position, std::int32_t& target, std::int32_t& source) const {
     const std::int64_t ends[2] = {index(kTarget, position), index(kSource, position)};
     const bool allowed = allows(kTarget, ends[kTarget]) && allows(kSource, ends[kSource]);
-    const bool pad = !allowed || ends[kTarget] == kNone || ends[kSource] == kNone;
+    const bool replaced = self_loops && ends[kTarget] == ends[kSource] && position < indices[kTarget].count();
+    const bool pad = !allowed || replaced || ends[kTarget] == kNone || ends[kSource] == kNone;
     target = pad ? kNone : static_cast<std::int32_t>(ends[kTarget]);
     source = pad ? kNone : static_cast<std::int32_t>(ends[kSource]);
     return allowed;

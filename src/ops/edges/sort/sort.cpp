@@ -1,4 +1,5 @@
 // The public functions of the sort: check, then plan.
+#include <algorithm>
 #include <bit>
 
 #include "ops/edges/check.h"
@@ -34,10 +35,12 @@ edges::Sort check_sort(const EdgeIndices& indices) {
   sort.indices[kTarget] = check_indices({kOperation, "target", target, target.device});
   sort.indices[kSource] = check_indices(
       Argument(kOperation, "source", indices.source, target.device).has_shape(shape_of(target), "as target's"));
-  sort.summary.edges = check_count("the number of edges", target.shape[0] * (target.rank == 2 ? target.shape[1] : 1));
-  sort.summary.columns = target.rank == 2 ? static_cast<int>(target.shape[1]) : 0;
   sort.summary.points[kTarget] = check_count("num_targets", indices.num_targets);
   sort.summary.points[kSource] = check_count("num_sources", indices.num_sources);
+  sort.self_loops = indices.self_loops;
+  const std::int64_t loops = sort.self_loops ? std::min(indices.num_targets, indices.num_sources) : 0;
+  sort.summary.edges = check_count("the number of edges", sort.indices[kTarget].count() + loops);
+  sort.summary.columns = target.rank == 2 && !sort.self_loops ? static_cast<int>(target.shape[1]) : 0;
   sort.summary = edges::bounds_of(sort.summary);
   return sort;
 }
