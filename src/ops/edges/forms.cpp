@@ -1,6 +1,7 @@
 #include "ops/edges/forms.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cuda/grid.h"
 #include "cuda/rows/alignment.h"
@@ -10,14 +11,20 @@ namespace {
 
 using cuda::kOctet;
 
-// The first form that serves these tensors of features. Those that are absent do not count.
-Form form_for(const Walk& walk, bool plain, std::initializer_list<Field> features) {
+// The aligned forms keep the bytes from one row to the next in 32 bits.
+bool has_short_rows(const Field& x) { return !x || std::in_range<int>(x.stride[0] * size_of(x.type)); }
+
+// The first form that serves these tensors of features, and those of one number a head. Absent ones do not count.
+Form form_for(const Walk& walk, bool plain, std::initializer_list<Field> features,
+              std::initializer_list<Field> scalars = {}) {
   if (walk.dim > cuda::kWarpSize * kOctet) return Form::kWide;
   const auto is_aligned = [](const Field& x) {
     const auto bits = reinterpret_cast<std::intptr_t>(x.data) | (x.stride[0] | x.stride[1]) * size_of(x.type);
-    return !x || (x.stride[2] == 1 && bits % 16 == 0 && x.stride[0] == static_cast<int>(x.stride[0]));
+    return !x || (x.stride[2] == 1 && bits % 16 == 0 && has_short_rows(x));
   };
-  if (walk.dim % kOctet != 0 || !std::ranges::all_of(features, is_aligned)) return Form::kAny;
+  if (walk.dim % kOctet != 0 || !std::ranges::all_of(features, is_aligned) ||
+      !std::ranges::all_of(scalars, has_short_rows))
+    return Form::kAny;
   return plain ? Form::kPlain : Form::kAligned;
 }
 
@@ -30,14 +37,17 @@ struct Chooser {
   std::optional<Form> operator()(const Sums& all) const {
     Form form = Form::kPlain;
     for (const Sum& p : std::span(all.sums, all.count)) {
-      form = std::max(form, form_for(all.walk, !p.other.edges, {p.other.points, p.other.edges, p.out.points}));
+      form =
+          std::max(form, form_for(all.walk, !p.other.edges, {p.other.points, p.other.edges, p.out.points}, {p.scores}));
     }
     return form;
   }
 
   std::optional<Form> operator()(const Attend& p) const {
     const bool plain = p.q && !p.key.edges && !p.value.edges && !p.bias && !p.keep;
-    if (p.logit == Logit::kGat) return form_for(p.walk, plain, {p.value.points, p.value.edges, p.out.points});
+    if (p.logit == Logit::kGat) {
+      return form_for(p.walk, plain, {p.value.points, p.value.edges, p.out.points}, {p.q, p.key.points});
+    }
     return form_for(p.walk, plain, {p.q, p.key.points, p.key.edges, p.value.points, p.value.edges, p.out.points});
   }
 

@@ -16,19 +16,20 @@ struct Batch {
   typename Lane<V>::Gathered values[kCount];
   Scalar biases[kCount], keeps[kCount];
 
-  SIDELONG_DEVICE Batch(const Attend& p, const Lane<V>& lane, const Links& links) {
+  SIDELONG_DEVICE Batch(const Attend& p, const Lane<V>& lane, const Policy& policy,
+                        const typename Lane<V>::Source& source, const Links& links) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      keys[i] = Policy::gather(p, lane, links[i]);
-      values[i] = lane.gather(p.value, links[i]);
+      keys[i] = policy.gather(lane, links[i]);
+      values[i] = lane.gather(source, links[i]);
       if (V::kPlain) continue;
-      biases[i].load(p.bias, links[i], lane.head);
-      keeps[i].load(p.keep, links[i], lane.head);
+      biases[i] = Scalar(p.bias, links[i], lane.head);
+      keeps[i] = Scalar(p.keep, links[i], lane.head);
     }
   }
 
   SIDELONG_DEVICE float logit(const Policy& policy, const Links& links, int i, float sum) const {
-    if (links[i].edge == kNone) return -kInfinity;
+    if (links[i].other == kNone) return -kInfinity;
     return policy.logit(keys[i], sum, biases[i]);
   }
 
@@ -36,15 +37,17 @@ struct Batch {
 };
 
 template <Logit L, class V>
-__global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant__ Attend p, const Spread spread) {
+__global__ void __launch_bounds__(kThreads, V::blocks(6))
+    attend_kernel(const __grid_constant__ Attend p, const Spread spread) {
   constexpr int kCount = Batch<L, V>::kCount;
   const Lane<V> lane(p.walk.side, p.walk.dim, spread);
   typename Lane<V>::Values total = {};
   const Logits<L, V> policy(p, lane);
+  const auto values = lane.source(p.value);
   Statistics running{-kInfinity, 0};
 
   lane.template for_each_batch<kCount>([&](const Link(&links)[kCount]) {
-    const Batch<L, V> batch(p, lane, links);
+    const Batch<L, V> batch(p, lane, policy, values, links);
     float logits[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) logits[i] = policy.part(lane, batch.keys[i]);
@@ -71,11 +74,11 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant_
 }
 
 template <Logit L, class V>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, V::blocks(L == Logit::kGatV2 ? 4 : 5))
     attend_backward_kernel(const __grid_constant__ AttendBackward g, const Spread spread) {
   constexpr int kCount = Batch<L, V>::kCount;
   const Attend& p = g.forward;
-  const Lane<V> lane(p.walk.side, p.walk.dim, spread);
+  const Lane<V> lane(p.walk.side, p.walk.dim, spread, /*backwards=*/V::kOctets == 1);  // the wide form would spill more
   typename Lane<V>::Values grad_out;
   Logits<L, V> policy(p, lane);
   lane.load_own(g.grad_out, grad_out);
@@ -86,9 +89,13 @@ __global__ void __launch_bounds__(kThreads)
   lane.sum_over_head(delta);
   const float largest = statistics.finite_max();
   const float inverse = statistics.inverse();
+  const auto values = lane.source(p.value);
+  const typename Lane<V>::Floats key_weights(g.key_weights, lane.head), value_weights(g.value_weights, lane.head);
+  const bool stores_key_weights = g.key_weights && lane.leads();
+  const bool stores_value_weights = g.value_weights && lane.leads();
 
   lane.template for_each_batch<kCount>([&](const Link(&links)[kCount]) {
-    const Batch<L, V> batch(p, lane, links);
+    const Batch<L, V> batch(p, lane, policy, values, links);
     // The policy's sums, if it has any, and then the gradients of the kept weights.
     constexpr int kSums = Logits<L, V>::kSumsChannels ? kCount : 0;
     float dots[kSums + kCount];
@@ -103,13 +110,10 @@ __global__ void __launch_bounds__(kThreads)
       const Link& link = links[i];
       const float weight = cuda::fast_exp(batch.logit(policy, links, i, dots[i]) - largest) * inverse;
       const float kept = weight * batch.keep(p, i);
-      const float grad_logit = link.edge == kNone ? 0 : weight * (batch.keep(p, i) * dots[kSums + i] - delta[0]);
+      const float grad_logit = link.other == kNone ? 0 : weight * (batch.keep(p, i) * dots[kSums + i] - delta[0]);
       const float key_weight = policy.differentiate(lane, link, batch.keys[i], batch.biases[i], grad_logit);
-      if (link.edge != kNone && lane.leads()) {
-        const std::int64_t at = std::int64_t{link.edge} * p.walk.heads + lane.head;
-        if (g.key_weights) static_cast<float*>(g.key_weights.data)[at] = key_weight;
-        if (g.value_weights) static_cast<float*>(g.value_weights.data)[at] = kept;
-      }
+      key_weights.store_if(stores_key_weights && link.other != kNone, link.edge, key_weight);
+      value_weights.store_if(stores_value_weights && link.other != kNone, link.edge, kept);
       if (V::kPlain) continue;
       policy.store_for_edge(lane, g, link, batch.keys[i], grad_logit, key_weight);
       lane.store(g.grad_edge_value, link.edge, grad_out, kept);

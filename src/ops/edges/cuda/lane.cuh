@@ -5,13 +5,13 @@
 
 #include <bit>
 
-#include "cuda/rows/row_views.cuh"
 #include "cuda/runtime.cuh"
+#include "ops/edges/cuda/fields.cuh"
 #include "ops/edges/plan.h"
 
 namespace sidelong::edges {
 
-using cuda::Access, cuda::kOctet;
+using cuda::kOctet;
 
 // Small blocks, since one holds its registers until its longest task is done.
 inline constexpr int kThreads = 128;
@@ -23,6 +23,10 @@ struct Variant {
   static constexpr Access kAccess = F <= Form::kAligned ? Access::kAligned : Access::kAny;
   static constexpr int kOctets = F == Form::kWide ? kMaxDim / (cuda::kWarpSize * kOctet) : 1;
   static constexpr int kValues = kOctets * kOctet;
+
+  // The blocks that must fit on a multiprocessor, or 0 for no rule. Without one, the compiler saves registers by
+  // waiting for a batch's first loads before it starts the rest. More blocks than these make the kernels spill.
+  static constexpr int blocks(int if_plain = 4) { return kPlain ? if_plain : F == Form::kAligned ? 4 : 0; }
 
   // How many edges fit in about 32 registers, if each needs `rows` gathers.
   static constexpr int in_flight(int rows) {
@@ -46,29 +50,6 @@ struct Spread {
   }
 };
 
-// A number for an edge and a head, of a type known only at run time. It is converted when used, not when loaded.
-struct Scalar {
-  std::uint32_t bits = 0;
-
-  SIDELONG_DEVICE void load(const Field& from, const Link& link, int head) {
-    if (!from || link.edge == kNone) return;
-    const std::int64_t at = from.offset(link.edge, head);
-    if (from.type == DataType::kFloat32) {
-      bits = static_cast<const std::uint32_t*>(from.data)[at];
-    } else if (from.type == DataType::kBool) {
-      bits = static_cast<const std::uint8_t*>(from.data)[at];
-    } else {
-      bits = static_cast<const std::uint16_t*>(from.data)[at];
-    }
-  }
-
-  SIDELONG_DEVICE float value(const Field& from) const {
-    if (from.type == DataType::kFloat32) return __uint_as_float(bits);
-    if (from.type == DataType::kBool) return bits != 0 ? 1.0F : 0.0F;
-    return from.type == DataType::kFloat16 ? cuda::unpack<cuda::Half>(bits).x : cuda::unpack<cuda::BFloat16>(bits).x;
-  }
-};
-
 template <class V>
 class Lane {
  public:
@@ -86,15 +67,26 @@ class Lane {
     SIDELONG_DEVICE float operator[](int i) const { return V::kPlain ? point[i] : point[i] + edge[i]; }
   };
 
+  using Floats = Column<float, V::kAccess>;  // of [rows, heads]
+
+  // A Gather, ready for a loop.
+  struct Source {
+    Column<T, V::kAccess> points, edges;
+  };
+
   Task task;  // also for the threads past the last task, which take part in shuffles
   int head;
 
-  SIDELONG_DEVICE Lane(const Side& side, int dim, const Spread& spread)
+  // A walk that goes through the points `backwards` starts among the rows that the last walk left in L2, and leaves
+  // there those that the next one starts with. The hubs' pieces, which are the longest tasks, still come first.
+  SIDELONG_DEVICE Lane(const Side& side, int dim, const Spread& spread, bool backwards = false)
       : links_(side.links), dim_(dim), lanes_(spread.lanes) {
     std::int64_t index = cuda::grid_thread() >> spread.shift;
     head = static_cast<int>(spread.heads.divide(index));
-    channel_ = static_cast<int>(threadIdx.x) % lanes_ * kOctet;
-    if (index < side.task_count()) task = side.tasks[index];
+    channel_ = static_cast<int>(threadIdx.x & (lanes_ - 1)) * kOctet;
+    if (index >= side.task_count()) return;
+    task =
+        side.tasks[backwards && index >= side.piece_count ? side.task_count() - 1 - (index - side.piece_count) : index];
   }
 
   SIDELONG_DEVICE bool leads() const { return channel_ == 0; }
@@ -104,32 +96,25 @@ class Lane {
   template <int Count, class Use>
   SIDELONG_DEVICE void for_each_batch(Use use) const {
     Link next[Count];
-    const auto fetch = [&](int first) {
+    const Link* at = links_ + task.first;
+    int left = task.end - task.first;
+    const auto fetch = [&] {
 #pragma unroll
-      for (int i = 0; i < Count; ++i) next[i] = first + i < task.end ? links_[first + i] : Link{kNone, kNone};
+      for (int i = 0; i < Count; ++i) next[i] = i < left ? at[i] : Link{kNone, kNone};
     };
-    fetch(task.first);
-    for (int first = task.first; __any_sync(cuda::kFullWarp, first < task.end); first += Count) {
+    fetch();
+    while (__any_sync(cuda::kFullWarp, left > 0)) {
       Link links[Count];
 #pragma unroll
       for (int i = 0; i < Count; ++i) links[i] = next[i];
-      fetch(first + Count);
+      at += Count, left -= Count;
+      fetch();
       use(links);
     }
   }
 
   // Zeros for the row kNone, and past the head's end.
-  SIDELONG_DEVICE Row load(const Field& from, int row) const {
-    Row result;
-#pragma unroll
-    for (int s = 0; s < V::kOctets; ++s) {
-      if (row == kNone || channel(s) >= dim_ || (!V::kPlain && !from)) continue;
-      cuda::load_words<sizeof(T), V::kAccess>(result.octets[s].words,
-                                              static_cast<const T*>(from.data) + offset(from, row, s), from.stride[2],
-                                              dim_ - channel(s));
-    }
-    return result;
-  }
+  SIDELONG_DEVICE Row load(const Field& from, int row) const { return load(column(from), row); }
 
   SIDELONG_DEVICE void load_own(const Field& from, Values& values) const {
     const Row row = load(from, task.point);
@@ -137,8 +122,13 @@ class Lane {
     for (int i = 0; i < V::kValues; ++i) values[i] = row[i];
   }
 
-  SIDELONG_DEVICE Gathered gather(const Gather& from, const Link& link) const {
-    return {load(from.points, link.other), V::kPlain ? Row{} : load(from.edges, link.edge)};
+  SIDELONG_DEVICE Source source(const Field& points, const Field& edges) const {
+    return {column(points), column(edges)};
+  }
+  SIDELONG_DEVICE Source source(const Gather& from) const { return source(from.points, from.edges); }
+
+  SIDELONG_DEVICE Gathered gather(const Source& source, const Link& link) const {
+    return {load(source.points, link.other), V::kPlain ? Row{} : load(source.edges, link.edge)};
   }
 
   // Multiplies by a tensor of [dim].
@@ -157,11 +147,6 @@ class Lane {
       const int at = channel(i / kOctet) + i % kOctet;
       values[i] = at < dim_ ? cuda::load(weight, weight.offset(0, head, at)) : 0;
     }
-  }
-
-  // Of a float32 tensor of [points, heads]. Zero for the row kNone.
-  SIDELONG_DEVICE float load_term(const Field& terms, int row) const {
-    return row == kNone ? 0 : *terms.at<const float>(row, head);
   }
 
   // This lane's part of the dot product.
@@ -227,6 +212,20 @@ class Lane {
 
  private:
   SIDELONG_DEVICE int channel(int octet) const { return channel_ + octet * lanes_ * kOctet; }
+
+  SIDELONG_DEVICE Column<T, V::kAccess> column(const Field& tensor) const { return {tensor, head, channel_}; }
+
+  SIDELONG_DEVICE Row load(const Column<T, V::kAccess>& column, int row) const {
+    const Field& from = column.tensor;
+    Row result;
+#pragma unroll
+    for (int s = 0; s < V::kOctets; ++s) {
+      const T* at = column.at(row, channel(s) - channel_);
+      if (row == kNone || channel(s) >= dim_ || (!V::kPlain && !from)) continue;
+      cuda::load_words<sizeof(T), V::kAccess>(result.octets[s].words, at, from.stride[2], dim_ - channel(s));
+    }
+    return result;
+  }
 
   SIDELONG_DEVICE std::int64_t offset(const Field& tensor, int row, int octet) const {
     if (V::kAccess == Access::kAny) return tensor.offset(row, head, channel(octet));

@@ -25,11 +25,11 @@ class Logits<Logit::kDot, V> {
   static constexpr bool kSumsChannels = true;
   static constexpr int kInFlight = V::in_flight(2);
 
-  SIDELONG_DEVICE Logits(const Attend& p, const Lane<V>& lane) : p_(p) { lane.load_own(p.q, q_); }
-
-  SIDELONG_DEVICE static Key gather(const Attend& p, const Lane<V>& lane, const Link& link) {
-    return lane.gather(p.key, link);
+  SIDELONG_DEVICE Logits(const Attend& p, const Lane<V>& lane) : p_(p), keys_(lane.source(p.key)) {
+    lane.load_own(p.q, q_);
   }
+
+  SIDELONG_DEVICE Key gather(const Lane<V>& lane, const Link& link) const { return lane.gather(keys_, link); }
   SIDELONG_DEVICE float part(const Lane<V>& lane, const Key& key) const { return lane.dot(q_, key); }
 
   SIDELONG_DEVICE float logit(const Key& /*key*/, float dot, const Scalar& bias) const {
@@ -53,6 +53,7 @@ class Logits<Logit::kDot, V> {
 
  private:
   const Attend& p_;
+  typename Lane<V>::Source keys_;
   typename Lane<V>::Values q_, grad_q_ = {};
 };
 
@@ -60,15 +61,15 @@ class Logits<Logit::kDot, V> {
 template <class V>
 class Logits<Logit::kGat, V> {
  public:
+  using Floats = typename Lane<V>::Floats;
   using Key = float;
   static constexpr bool kSumsChannels = false;
   static constexpr int kInFlight = std::min(V::in_flight(1), 4);  // more would mostly lie past the end of short tasks
 
-  SIDELONG_DEVICE Logits(const Attend& p, const Lane<V>& lane) : p_(p), term_(lane.load_term(p.q, lane.task.point)) {}
+  SIDELONG_DEVICE Logits(const Attend& p, const Lane<V>& lane)
+      : p_(p), keys_(p.key.points, lane.head), term_(Floats(p.q, lane.head).load(lane.task.point)) {}
 
-  SIDELONG_DEVICE static Key gather(const Attend& p, const Lane<V>& lane, const Link& link) {
-    return lane.load_term(p.key.points, link.other);
-  }
+  SIDELONG_DEVICE Key gather(const Lane<V>& /*lane*/, const Link& link) const { return keys_.load(link.other); }
   SIDELONG_DEVICE float part(const Lane<V>& /*lane*/, const Key& /*key*/) const { return 0; }
 
   SIDELONG_DEVICE float logit(const Key& key, float /*sum*/, const Scalar& bias) const {
@@ -94,6 +95,7 @@ class Logits<Logit::kGat, V> {
   }
 
   const Attend& p_;
+  Floats keys_;
   float term_;
 };
 
@@ -104,14 +106,12 @@ class Logits<Logit::kGatV2, V> {
   static constexpr bool kSumsChannels = true;
   static constexpr int kInFlight = V::in_flight(2);
 
-  SIDELONG_DEVICE Logits(const Attend& p, const Lane<V>& lane) : p_(p) {
+  SIDELONG_DEVICE Logits(const Attend& p, const Lane<V>& lane) : p_(p), keys_(lane.source(p.key)) {
     lane.load_own(p.q, q_);
     lane.load_weight(p.weight, weight_);
   }
 
-  SIDELONG_DEVICE static Key gather(const Attend& p, const Lane<V>& lane, const Link& link) {
-    return lane.gather(p.key, link);
-  }
+  SIDELONG_DEVICE Key gather(const Lane<V>& lane, const Link& link) const { return lane.gather(keys_, link); }
 
   SIDELONG_DEVICE float part(const Lane<V>& /*lane*/, const Key& key) const {
     float total = 0;
@@ -124,7 +124,7 @@ class Logits<Logit::kGatV2, V> {
 
   SIDELONG_DEVICE float differentiate(const Lane<V>& /*lane*/, const Link& link, const Key& key, const Scalar& /*bias*/,
                                       float grad_logit) {
-    if (link.edge == kNone) return 0;  // or a NaN in the q of a target with no edges would reach the weight's gradient
+    if (link.other == kNone) return 0;  // or a NaN in the q of a target with no edges would reach the weight's gradient
 #pragma unroll
     for (int c = 0; c < V::kValues; ++c) {
       const float sloped = grad_logit * slope(key, c);
@@ -154,6 +154,7 @@ class Logits<Logit::kGatV2, V> {
   SIDELONG_DEVICE float slope(const Key& key, int c) const { return slope_at(q_[c] + key[c], p_.negative_slope); }
 
   const Attend& p_;
+  typename Lane<V>::Source keys_;
   typename Lane<V>::Values q_, weight_, grad_q_ = {}, grad_weight_ = {};
 };
 

@@ -86,8 +86,8 @@ __global__ void __launch_bounds__(kThreads) normalize_kernel(const __grid_consta
     Scalar inputs[kCount], grads[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      inputs[i].load(p.x, links[i], lane.head);
-      grads[i].load(p.grad, links[i], lane.head);
+      inputs[i] = Scalar(p.x, links[i], lane.head);
+      grads[i] = Scalar(p.grad, links[i], lane.head);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
