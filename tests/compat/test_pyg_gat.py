@@ -102,6 +102,31 @@ def test_gat_with_no_features_of_the_targets(each_device, size):
     assert calls == {"edge_gat": 1}
 
 
+@pytest.mark.parametrize("frozen", [(), ("x", "lin."), ("att_src", "att_dst"), ("x", "lin.", "att_src", "att_dst")])
+@pytest.mark.parametrize("edge_dim", [None, 5])
+@pytest.mark.parametrize("as_table", [False, True])
+def test_gat_as_one_node_of_autograd(each_device, frozen, edge_dim, as_table):
+    """That is its path when no weights are asked for."""
+    device, shape = each_device.device, (40, 7) if as_table else (280,)
+    options = {"heads": 3, "edge_dim": edge_dim, "add_self_loops": False, "dropout": 0.3}
+    ours, theirs = make_pair(device, 6, 4, name="GATConv", **options)
+    edge_index = torch.randint(40, (2, 280), device=device)
+    edges = Edges(*edge_index.flip(0).unflatten(1, shape), 40, 40)
+    inputs = {"x": leaf(device, 40, 6), "edge_attr": leaf(device, 280, 5)}
+
+    def results(layer, graph, edge_attr):
+        named = sorted((inputs | dict(layer.named_parameters())).items())
+        leaves = [each for name, each in named if each.requires_grad_(not name.startswith(frozen)).requires_grad]
+        torch.manual_seed(1)
+        out = layer(inputs["x"], graph, edge_dim and edge_attr)
+        first = torch.autograd.grad(out.sin().sum(), leaves, retain_graph=True, materialize_grads=True)
+        recorded = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True, materialize_grads=True)
+        return out, first, torch.autograd.grad(sum(x.square().mean() for x in recorded), leaves, materialize_grads=True)
+
+    expected = results(theirs, edge_index, inputs["edge_attr"])
+    assert_close(results(ours, edges, inputs["edge_attr"].unflatten(0, shape)), expected, atol=1e-3)
+
+
 def test_gatv2_with_shared_weights(each_device):
     ours, theirs = make_pair(each_device.device, 6, 4, name="GATv2Conv", heads=2, share_weights=True)
     arguments = ((leaf(each_device.device, 40, 6),), make_graph(each_device.device))

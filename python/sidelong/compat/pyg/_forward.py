@@ -10,6 +10,7 @@ import sidelong
 from sidelong import Edges
 from sidelong._arguments import check_tensors, refuse_tensor
 from sidelong._gather import gather_rows
+from sidelong.compat.pyg._gat_terms import GatWithTerms, dot_each_head, is_plain_float32
 from sidelong.compat.pyg._graph import Graph, as_edge_index, edge_features, sort_edges, sort_without_pads
 
 Features = Tensor | tuple[Tensor, Any]  # of all nodes, or of the sources and of the targets
@@ -97,24 +98,31 @@ def gat_conv(
     num_sources, num_targets = _count_nodes(sources, targets, edge_index, size)
     edges = sort_edges(edge_index, layer.flow, num_targets, num_sources, layer.add_self_loops)
     of_source, of_target = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin, layer.lin)
-    v = of_source(sources)
-    if targets is None:
-        (source_term,) = _dot_each_head(v, layer.att_src)
-        target_term = source_term.new_zeros(num_targets, layer.heads)
-    elif targets is sources and of_target is of_source:
-        source_term, target_term = _dot_each_head(v, layer.att_src, layer.att_dst)
-    else:
-        (source_term,) = _dot_each_head(v, layer.att_src)
-        (target_term,) = _dot_each_head(of_target(targets), layer.att_dst)
-
+    v, vectors = of_source(sources), (layer.att_src, layer.att_dst)
+    has_one_set = targets is sources and of_target is of_source
+    projected_targets = None if has_one_set or targets is None else of_target(targets)
     edge_term = None
     if edge_attr is not None and layer.lin_edge is not None:
         edge_term = _edge_term(layer, edge_features("GATConv", layer, edge_index, edges, edge_attr))
-    v, keep = v.unflatten(-1, (layer.heads, layer.out_channels)), _dropout_mask(layer, edges)
+    keep = _dropout_mask(layer, edges)
+    count("edge_gat")
+    if has_one_set and not return_attention_weights and is_plain_float32(v, *vectors, edge_term):
+        out = GatWithTerms.apply(v, *vectors, edge_term, keep, edges, layer.negative_slope)
+        return _finish_gat(layer, out, targets, layer.att_src)
+
+    if has_one_set:
+        source_term, target_term = dot_each_head(v, *vectors)
+    else:
+        (source_term,) = dot_each_head(v, layer.att_src)
+        (target_term,) = (
+            [source_term.new_zeros(num_targets, layer.heads)]
+            if projected_targets is None
+            else dot_each_head(projected_targets, layer.att_dst)
+        )
+    v = v.unflatten(-1, (layer.heads, layer.out_channels))
     out = sidelong.edge_gat(
         target_term, source_term, v, edges, edge_term=edge_term, negative_slope=layer.negative_slope, keep=keep
     )
-    count("edge_gat")
     out = _finish_gat(layer, out, targets, layer.att_src)
     if not return_attention_weights:
         return out
@@ -165,13 +173,6 @@ def _count_nodes(sources: Tensor, targets: Tensor | None, graph: Graph, size: Si
     return counts
 
 
-def _dot_each_head(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
-    """Of `[..., heads * dim]` with each `[1, heads, dim]`: one float32 product, by a block-diagonal matrix."""
-    with torch.autocast(x.device.type, enabled=False):
-        blocks = torch.diag_embed(torch.cat(vectors).float().transpose(1, 2), dim1=1, dim2=2)
-        return nn.functional.linear(x.float(), blocks.flatten(0, 1).flatten(1)).chunk(len(vectors), -1)
-
-
 def _edge_term(layer: Any, features: Tensor) -> Tensor:
     """Where `lin_edge` is only a matrix, `att_edge` is folded into it, so that no edge gets `heads * dim` numbers."""
     linear = layer.lin_edge
@@ -181,7 +182,7 @@ def _edge_term(layer: Any, features: Tensor) -> Tensor:
         or linear._forward_pre_hooks
         or linear._forward_hooks
     ):
-        return _dot_each_head(linear(features), layer.att_edge)[0]
+        return dot_each_head(linear(features), layer.att_edge)[0]
     folded = (linear.weight.unflatten(0, layer.att_edge.shape[1:]) * layer.att_edge[0, :, :, None]).sum(1)
     return nn.functional.linear(features, folded)
 
