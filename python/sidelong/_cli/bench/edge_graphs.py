@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sidelong import nearest_neighbors
+from sidelong import available_kernels, force_kernel, nearest_neighbors
 from sidelong._cli import arrays
 
 NEIGHBORS = 16
@@ -24,7 +24,8 @@ class Graph:
 
 
 def _cloud(name: str, positions: Tensor) -> Graph:
-    source = nearest_neighbors(positions, min(NEIGHBORS, len(positions)))[0]
+    with force_kernel(available_kernels("cpu")[0]):  # the benchmark may have forced one of the GPU's
+        source = nearest_neighbors(positions, min(NEIGHBORS, len(positions)))[0]
     return Graph(name, torch.arange(len(source)).repeat_interleave(source.shape[1]), source.flatten(), len(source))
 
 
