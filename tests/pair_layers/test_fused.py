@@ -71,7 +71,7 @@ def test_other_calls_take_the_row_kernels(layer, capability, sizes):
     assert planned_kernels(layer, make_inputs(CPU, layer, n=3, **sizes), capability) == set()
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize(
     ("layer", "width", "sizes"),
     [
@@ -90,6 +90,28 @@ def test_kernel_for_names_what_runs(gpu, layer, width, sizes):
     assert {name.partition("<")[0] for name in kernels if f"<{path}," in name} == set(
         fused_kernels(layer, width) if path != "rows" else ()
     )
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("layer", "width"),
+    [
+        ("outgoing", 128),
+        ("swiglu", 128),
+        ("ending", 128),
+        ("relu", 64),
+        ("bias", 64),
+        ("incoming", 256),
+        ("swiglu", 256),
+    ],
+)
+def test_kernels_with_no_reference(gpu, layer, width):
+    """For racecheck. On sm80 the weights' gradients and width 256 are cuBLAS's work, so they are left out."""
+    if (gpu.kernel, width) == ("sm80", 256):
+        pytest.skip("it takes the row kernels")
+    inputs = make_inputs(gpu, layer, n=19, width=width, biases=True)
+    found, _ = results(layer, inputs, None if gpu.kernel == "sm90" else ["z"])
+    assert all(x.isfinite().all() and x.any() for x in found.values())
 
 
 @pytest.mark.parametrize("width", [64, 128, 256])
@@ -135,7 +157,7 @@ def test_gradient_of_a_sum_stays_fused(gpu):
     assert any(name.startswith("swiglu_transition_backward") for name in kernels)
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 def test_in_place_on_a_z_that_is_not_aligned(gpu):
     inputs = make_inputs(gpu, "incoming", n=19, width=64)
     expected = run(sidelong, "incoming", **inputs, residual=True)

@@ -12,7 +12,7 @@ from support.layers import LAYERS, TRIANGLES, UPDATES, check, learnable, make_in
 THROUGH_SCORES = ("query", "key", "pair_bias")
 
 
-@pytest.mark.sanitize
+@pytest.mark.memcheck
 @pytest.mark.parametrize("biases", [False, True])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_each_layer(any_backend, layer, biases):
