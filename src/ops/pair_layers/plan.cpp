@@ -21,9 +21,9 @@ constexpr int kMostBandRows = 1024;
 // planes' stride must not be a power of two, or a column of them would fall into one set of the cache.
 constexpr int kCpuStripPairs = 576;
 // A GPU's is as long as its temporaries allow, since each strip costs launches and the sums' parts. In place, they are
-// also at most a share of z, unless the strip would then not fill the device. The TMA counts its pairs in 32 bits.
+// also at most a share of z, unless the strip would then not fill the device.
 constexpr std::int64_t kGpuStripBytes = std::int64_t{768} << 20;
-constexpr std::int64_t kFewestGpuStripPairs = 1 << 13, kMostGpuStripPairs = 1 << 30;
+constexpr std::int64_t kFewestGpuStripPairs = 1 << 13;
 constexpr int kShareInPlace = 5;
 constexpr int kStripMultiple = kPlaneMultiple * kPlaneMultiple;
 
@@ -63,7 +63,8 @@ void lay_out_strip_buffers(Plan& plan, std::int64_t pairs) {
   // A triangle layer's fused tail is done before its front starts, so they share their room. But the library takes the
   // ones for attention's output bias from `normed`.
   const bool shares = plan.is_fused() && (p.kind == Kind::kMultiplication || (is_attention && plan.has_own_sums()));
-  const std::size_t tail_bytes = shares ? std::exchange(plan.worker_bytes, 0) : 0;
+  const std::size_t tail_bytes = plan.worker_bytes;
+  if (shares) plan.worker_bytes = 0;  // the front's buffers start where the tail's do
   buffers.normed = channels(p.input.ones_column() + (plan.has_own_sums() ? 0 : kColumnMultiple));
   buffers.projected = channels(is_attention                      ? p.heads()
                                : p.kind == Kind::kMultiplication ? std::max(4 * p.hidden(), p.width())
@@ -78,10 +79,11 @@ void lay_out_strip_buffers(Plan& plan, std::int64_t pairs) {
 
 std::int64_t gpu_strip_pairs(Plan& plan) {
   const Problem& p = plan.problem;
+  // A trial layout tells what a pair needs. The sums have no size yet, so it has only what grows with the pairs.
   constexpr int kProbe = kWorkspaceAlignment;
   lay_out_strip_buffers(plan, kProbe);
   const std::int64_t bytes_a_pair = static_cast<std::int64_t>(plan.worker_bytes) / kProbe;
-  if (bytes_a_pair == 0) return std::min(one_strip(p), kMostGpuStripPairs);
+  if (bytes_a_pair == 0) return std::min(one_strip(p), kMostFusedStripPairs);
   const std::int64_t share = p.z.count() * size_of(p.product_type) / kShareInPlace;
   const std::int64_t most = (p.is_in_place ? std::min(share, kGpuStripBytes) : kGpuStripBytes) / bytes_a_pair;
   return even_part(plan.band_at(0).pairs(), std::max(most, kFewestGpuStripPairs), kStripMultiple);

@@ -1,6 +1,5 @@
 // What both families' fused kernels share. Thread blocks are persistent, and take the tiles in turn. Each warp owns 16
-// pairs of a tile, from their loads to their stores. The warps share only the weights, which the family's engine keeps
-// in shared memory.
+// pairs of a tile, from their loads to their stores, and needs no other warp's results.
 #pragma once
 
 #include "cuda/runtime.cuh"

@@ -91,8 +91,8 @@ struct ProjectOutput : Fused {
 // From the gradients of the input stack's projections to that of z. It is the backward pass of attention's front.
 struct ProjectBackward : Fused {
   static constexpr std::string_view kName = "project_backward";
-  Matrix grads[2];                    // of the stack's rows in order, but for the pair bias's; either may be absent
-  PairTensor grad_bias;               // of those
+  Matrix grads[2];                    // of the stack's rows, in order; either may be absent
+  PairTensor grad_bias;               // of its last rows, if those make a pair bias
   Matrix gathered_grad_bias, normed;  // for the input stack's sums
 };
 

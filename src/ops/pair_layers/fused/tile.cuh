@@ -27,6 +27,7 @@ using cuda::side_of;
 inline constexpr int kUnitFloats = 2 * kOctet, kUnitWords = kOctet;
 
 inline constexpr int kWarpPairs = 16, kTileWarps = kTilePairs / kWarpPairs;
+static_assert(kMostFusedStripPairs * kTileWarps <= 1 << 30);  // which leaves room for a last step of the grid
 
 using PanelSums = float[2 * kUnitFloats];
 using PanelWords = std::uint32_t[2 * kUnitWords];
@@ -90,7 +91,7 @@ SIDELONG_DEVICE Vector& in_global(std::byte* at) {
   return *reinterpret_cast<Vector*>(at);
 }
 
-// A thread's two rows of a tensor, in type T or in float32. A row that is absent reads as zeros, and is not written.
+// A thread's two rows of a tensor, in type T or in float32. A row that is absent is not written.
 template <class T>
 struct TileRows {
   std::byte* rows[2];  // at the thread's own octet of the first unit

@@ -7,6 +7,8 @@
 namespace sidelong::layers {
 
 inline constexpr int kTilePairs = 64;
+// The kernels count a strip's pairs and warps in 32 bits, and with one column each pair is a tile.
+inline constexpr std::int64_t kMostFusedStripPairs = 1 << 28;
 
 // Where the tile with this pair of a band starts.
 inline std::int64_t tile_start(const Band& band, std::int64_t pair) { return pair - pair % band.columns % kTilePairs; }

@@ -22,6 +22,7 @@ class Engine : public Reader<T> {
         streams_(slots.count * P < step.weights.count) {
 #pragma unroll 1
     for (; !streams_ && slots_.slot < slots.count; ++slots_.slot) slots_.wait_until_full();
+    // Each product advances first, so start just before the first lap.
     slots_.slot = slots.count - 1, slots_.parity = 1;
   }
 
@@ -81,7 +82,7 @@ class Engine : public Reader<T> {
   Slots slots_;  // at the last product's
   cuda::Operand sheets_;
   bool streams_;
-  bool releases_ = false;
+  bool releases_ = false;  // in one lane of each warp, once it holds sheets that stream
 };
 
 // By one thread.

@@ -1,6 +1,6 @@
-// A warpgroup for each of the block's panels of rows. Its first thread also starts the copies, since a warp for that
-// would leave the others too few registers. A slot of the ring has 64 pairs: two panels of the input, and then one of
-// the gradients for each warpgroup. Both operands are read transposed.
+// A warpgroup for each of the block's panels of rows. One of their threads also starts the copies, since a warp for
+// that would leave the others too few registers. A slot of the ring has 64 pairs: two panels of the input, and then one
+// of the gradients for each warpgroup. Both operands are read transposed.
 #include "ops/pair_layers/sm90/weight_sums.h"
 
 #include "cuda/arch/warpgroup.cuh"
