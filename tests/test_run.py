@@ -22,6 +22,7 @@ import __main__, multiprocessing, os, subprocess, sys, time
 def work(hooked=False):
     import torch
     from protenix.model.modules.primitives import Transition
+    torch.set_num_threads(1)  # as a data loader does, since PyTorch's threads hang after a fork
     layer = Transition(8, 2)
     if hooked:
         layer.linear_no_bias.register_forward_hook(lambda *_: None)

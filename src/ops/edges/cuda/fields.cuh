@@ -1,6 +1,7 @@
 // How a lane reaches the elements of a Field from inside a walk's loop.
 #pragma once
 
+#include "cuda/arch/addresses.cuh"
 #include "cuda/arch/compiler.cuh"
 #include "cuda/rows/row_views.cuh"
 #include "ops/edges/steps.h"
@@ -49,10 +50,7 @@ class Column {
   SIDELONG_DEVICE T* at(int row, int channels_further = 0) const {
     if (How != Access::kAligned) return tensor.at<T>(row, head_, channel_ + channels_further);
     const auto pitch = static_cast<int>(tensor.stride[0] * sizeof(T));
-    T* address = nullptr;
-    asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch), "l"(start_));
-    __builtin_assume(__isGlobal(address));
-    return address + channels_further;
+    return cuda::row_address(start_, row, pitch) + channels_further;
   }
 
   // Zero for the row kNone.
