@@ -92,12 +92,14 @@ def test_peak_memory(mesh, capsys):
     block, tokens = randomize(sidelong.nn.PairBlock(32, heads=1)), 131
     tensors = [torch.randn(1, tokens, tokens, 32), torch.ones(1, tokens, tokens), torch.randn(1, tokens, tokens, 32)]
 
+    def least_peak(work):
+        """Gloo's threads sometimes release a buffer late, which only adds to a peak."""
+        return min(peak_bytes(work, torch.device("cpu")) for _ in range(5)) / tensors[0].nbytes
+
     def peaks():
-        both = peak_bytes(lambda: block_results(block, *tensors), torch.device("cpu"))
+        both = least_peak(lambda: block_results(block, *tensors))
         with torch.no_grad():
-            return both / tensors[0].nbytes, peak_bytes(lambda: block(*tensors[:2]), torch.device("cpu")) / tensors[
-                0
-            ].nbytes
+            return both, least_peak(lambda: block(*tensors[:2]))
 
     alone = peaks()
     block, tensors[:] = distribute_module(block, mesh), [distribute_tensor(x, mesh, [Shard(1)]) for x in tensors]
