@@ -118,6 +118,7 @@ void run_attention(const Plan& plan, Executor& executor) {
 
 void run_pair_bias(const Plan& plan, Executor& executor) {
   const Problem& p = plan.problem;
+  if (plan.is_float_bias) return executor.run(FloatBias(p));
   for_each_strip(plan, executor, whole_band(p), [&](const Strip& strip) {
     p.is_backward ? front_backward(plan, strip, {}, p.grad_out) : front(plan, strip, {}, p.out);
   });

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "ops/pair_layers/float_bias.h"
 #include "ops/pair_layers/fused/steps.h"
 #include "ops/pair_layers/plan.h"
 #include "ops/pair_layers/sm90/sums.h"
@@ -15,6 +16,7 @@ class Executor {
   virtual ~Executor() = default;
   virtual void run(const Step& step) = 0;
   virtual void run(const Pack& step) = 0;
+  virtual void run(const FloatBias& step) = 0;
   virtual void run(const FusedStep& step) = 0;
   virtual void run(const SumsStep& step) = 0;
   virtual void run(const sidelong::Plan& core, Workspace workspace) = 0;

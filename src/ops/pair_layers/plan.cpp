@@ -6,6 +6,7 @@
 #include "cpu/parallel.h"
 #include "cuda/rows/alignment.h"
 #include "ops/pair_layers/attention_core.h"
+#include "ops/pair_layers/float_bias.h"
 #include "ops/pair_layers/fused/fits.h"
 #include "ops/pair_layers/sm90/sums.h"
 
@@ -41,6 +42,7 @@ std::int64_t one_strip(const Problem& p) {
 // Most fused forward passes keep all their temporaries in registers.
 bool needs_strip_buffers(const Plan& plan) {
   const Problem& p = plan.problem;
+  if (plan.is_float_bias) return false;
   return !plan.is_fused() || p.is_backward || (p.kind == Kind::kTransition && !fits_in_registers(p));
 }
 
@@ -136,6 +138,7 @@ void reserve_stack(Plan& plan, Stack& stack, const Hardware& hardware) {
     const std::int64_t pairs = std::min(plan.strip_pairs, whole_band(plan.problem).pairs());
     stack.parts =
         plan.has_own_sums() ? count_parts(pairs, hardware.multiprocessors, blocks_in_part(plan, stack)) : plan.workers;
+    if (plan.is_float_bias) stack.parts = FloatBias(plan.problem).blocks(hardware.multiprocessors);
     stack.sums = rows_of(reserve(plan, DataType::kFloat32, stack.parts * stack.rows, columns), 0, stack.rows);
   }
 }
@@ -201,6 +204,7 @@ Plan plan(const Problem& problem, const Target& target) {
   // Forcing sm90 would only make the core refuse what sm80 can run.
   if (hardware.is_forced && hardware.family != Family::kSm90) plan.context.kernel = name_of(hardware.family);
   if (is_gpu(hardware.family)) {
+    plan.is_float_bias = fits_float_bias(problem);
     plan.ones_columns =
         plan.has_own_sums() ? 0 : cuda::kOctet;  // aligned for cuBLAS, and all that a fused kernel writes
   } else {

@@ -24,6 +24,8 @@ struct Plan {
   Family family;
   WorkspaceLayout workspace{};
 
+  bool is_float_bias = false;  // FloatBias is the whole pass, with no strips
+
   std::int64_t band_rows = 0;
   std::int64_t strip_pairs = 0;
   int workers = 1;  // each takes every so-manieth strip through all its kernels

@@ -15,6 +15,7 @@ class Launcher final : public Executor {
     target_.run([&]<Family Level>() { run_on_cpu<Level>(step); }, [&](const auto& queue) { launch(step, queue); });
   }
   void run(const Pack& step) override { launch_on_gpu(step); }
+  void run(const FloatBias& step) override { launch_on_gpu(step); }
   void run(const FusedStep& step) override { launch_on_gpu(step, plan_.family, plan_.problem.product_type); }
   void run(const SumsStep& step) override {
     std::visit([&](const auto& each) { launch_on_gpu(each); }, step);
@@ -46,6 +47,7 @@ class Lister final : public Executor {
 
   void run(const Step& step) override { names.emplace_back(name_in(step)); }
   void run(const Pack& step) override { names.emplace_back(step.kName); }
+  void run(const FloatBias& step) override { names.emplace_back(step.name()); }
   void run(const SumsStep& step) override { names.emplace_back(name_in(step)); }
   void run(const FusedStep& step) override {
     const Problem& p = plan_.problem;

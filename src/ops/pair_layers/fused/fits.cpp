@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "ops/pair_layers/float_bias.h"
 #include "ops/pair_layers/fused/steps.h"
 
 namespace sidelong::layers {
@@ -35,6 +36,14 @@ bool fits_fused_kernels(const Problem& p, const Hardware& hardware) {
   const auto fits = [&](const PairTensor& tensor) { return has_vector_rows(tensor, p.product_type); };
   return fits(p.z) && fits(p.grad_z) && (p.dropout_scale.stride[3] == 0 || fits(p.dropout_scale)) &&
          (p.kind == Kind::kPairBias || (fits(p.out) && fits(p.grad_out)));
+}
+
+bool fits_float_bias(const Problem& p) {
+  constexpr DataType kType = DataType::kFloat32;
+  const PairTensor& bias = p.is_backward ? p.grad_out : p.out;
+  return p.kind == Kind::kPairBias && p.product_type == kType && p.width() == FloatBias::kWidth && bias &&
+         p.input.rows <= FloatBias::kMostHeads && bias.type == kType && has_vector_rows(p.z, kType) &&
+         has_vector_rows(p.grad_z, kType);
 }
 
 void lengthen_rows(Problem& p) {

@@ -10,6 +10,9 @@ namespace sidelong::layers {
 // do.
 bool fits_fused_kernels(const Problem& problem, const Hardware& hardware);
 
+// Whether FloatBias takes the call.
+bool fits_float_bias(const Problem& problem);
+
 // A tile lies within a row, and the transition does not care where rows end. So this joins them, wherever all the
 // tensors allow it.
 void lengthen_rows(Problem& problem);
