@@ -121,6 +121,27 @@ def test_boltz_steering_with_uneven_batches_of_particles(model_device, monkeypat
     assert (models.calls[BEFORE], replays()) == (4, 3 * EFFORT.steps - 4)
 
 
+@needs("boltz")
+@pytest.mark.parametrize(
+    ("kind", "warns"), [("rotated", False), ("mirrored", False), ("collapsed", True), ("few", True)]
+)
+def test_boltz_alignment(model_device, kind, warns, capsys):
+    from boltz.model.modules import diffusionv2
+
+    torch.manual_seed(0)
+    moving = torch.randn(3, 50, 3, device=model_device) * torch.tensor([1, 2, 3], device=model_device) + 5
+    fixed = moving.roll(1, -1) * (-1 if kind == "mirrored" else 1) + 0.1 * torch.randn_like(moving)
+    fixed[1] *= kind != "collapsed"
+    mask = (torch.arange(50, device=model_device) < (3 if kind == "few" else 45)).float().expand(3, 50)
+    given = moving, fixed, torch.rand_like(mask), mask
+    exact = diffusionv2.weighted_rigid_align(*given)
+    capsys.readouterr()
+    with installed("boltz"):
+        ours = _diffusion.sampler(diffusionv2.weighted_rigid_align)(*given)
+    torch.testing.assert_close(ours, exact, atol=3e-5, rtol=0)
+    assert ("cannot return a unique rotation" in capsys.readouterr().out) == warns
+
+
 @needs("protenix")
 @pytest.mark.parametrize("rho", [0.0, 0.1], ids=["after the denoiser", "through the denoiser"])
 def test_protenix_guidance(model_device, monkeypatch, rho):

@@ -125,6 +125,14 @@ def test_a_checkpointed_step_with_dropout_has_the_same_gradients(model, device, 
     assert not left_to_model()
 
 
+@some_models("boltz", "boltzgen")
+def test_inference_with_random_numbers_that_are_zero(model, monkeypatch):
+    """BoltzGen drops such rows even in inference, and Boltz 2.2.1 does not."""
+    for name in ("rand", "rand_like"):
+        monkeypatch.setattr(torch, name, lambda *a, draw=getattr(torch, name), **k: draw(*a, **k).round())
+    check_block(model, "cpu", (9, 5), train=False)
+
+
 @each_model
 def test_inference_updates_pairs_in_place_and_spares_the_inputs(model, device, monkeypatch):
     monkeypatch.setattr(_layers, "LEAST_IN_PLACE_ON_GPU", 0)

@@ -77,7 +77,7 @@ MODEL = Model(
         Site(f"{_LAYERS}.triangular_mult:TriangleMultiplicationIncoming.forward", "fb4cf266", wrap=shared.incoming),
         Site(f"{_LAYERS}.transition:Transition.forward", "3f5d9740", wrap=shared.any_transition),
         Site(f"{_LAYERS}.pair_averaging:PairWeightedAveraging.forward", "dbc3b9c9", new=shared.pair_weighted_averaging),
-        Site(f"{_LAYERS}.dropout:get_dropout_mask", "2ff1cd85 a3b8364b"),
+        Site(f"{_LAYERS}.dropout:get_dropout_mask", f"{shared.DROPOUT_OF_ONES} a3b8364b"),
         Site(f"{_LAYERS}.pairformer:PairformerLayer.forward", "a2ccbde4", wrap=shared.block),
         Site(f"{_LAYERS}.pairformer:PairformerNoSeqLayer.forward", "a619e62f", wrap=shared.pair_block),
         Site(f"{_MODULES}.trunk:PairformerLayer.forward", "42aefb07", wrap=if_plain(_boltz1_block)),

@@ -14,6 +14,8 @@ from sidelong.compat.models._conditioned import Sublayer, in_float32_steps, tran
 from sidelong.compat.models._diffusion import is_in_sampler
 from sidelong.compat.models._sites import Function, Site
 
+_FLAT = 1e-5  # a singular value of this share of the largest may be rounding alone
+
 
 def _key_windows(single: Tensor, indexing_matrix: Tensor, W: int, H: int) -> Tensor:
     """The `H` atoms around each window of `W`. The model picks them by a product, at a cost that is quadratic."""
@@ -25,10 +27,18 @@ def _key_windows(single: Tensor, indexing_matrix: Tensor, W: int, H: int) -> Ten
 def aligning_on_host(own: Function) -> Function:
     """For `Site.wrap`. Each step of the sampler has a 3 x 3 SVD, for which a GPU is many launches and several waits."""
 
-    def align(*points: Tensor, **named: Any) -> Tensor:
-        if named or not is_in_sampler() or any(x.requires_grad for x in points):
-            return own(*points, **named)
-        return own(*(x.cpu() for x in points)).to(points[0].device)
+    def align(*given: Tensor, **named: Any) -> Tensor:
+        if named or not is_in_sampler() or any(x.requires_grad for x in given):
+            return own(*given, **named)
+        # Up to the SVD, this is queued while the denoiser still runs.
+        points, weights = torch.stack(given[:2]), (given[2] * given[3])[..., None]
+        centres = (points * weights).sum(-2, keepdim=True) / weights.sum(-2, keepdim=True)
+        moving, fixed = points - centres
+        u, spreads, v = torch.linalg.svd((moving.mT @ (weights * fixed)).float().cpu())
+        if any(least <= _FLAT * most for most, _, least in spreads.view(-1, 3).tolist()):
+            return own(*given)  # which may warn that the rotation is not unique
+        u[..., -1] *= (u.det() * v.det()).sign()[..., None]  # no reflection
+        return moving @ (u @ v).to(moving.device) + centres[1]
 
     return align
 

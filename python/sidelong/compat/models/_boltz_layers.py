@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,10 +23,14 @@ from sidelong.compat.models._layers import (
 )
 from sidelong.compat.models._padding import real_length
 from sidelong.compat.models._plain import if_plain
-from sidelong.compat.models._sites import Site
+from sidelong.compat.models._sites import Function, Site, fingerprint
 
 # Pair-weighted averaging takes this many elements of the MSA at once, where the model asks for chunks.
 _MSA_CHUNK = 2**26
+
+# The fingerprint of Boltz 2.2.1's `get_dropout_mask`, which gives ones in inference. That of 2.2.0 and of BoltzGen
+# still drops a row whose random number is exactly 0.
+DROPOUT_OF_ONES = "2ff1cd85"
 
 
 def _multiplication(layer: Any, direction: Direction) -> Layer:
@@ -72,11 +76,27 @@ incoming = if_plain(_incoming, without="use_kernels")
 any_transition = if_plain(_transition, unless=_changes_width)
 
 
+def _dropout_of(block: Any) -> Function:
+    package = type(block.transition_z if hasattr(block, "transition_z") else block.msa_transition).__module__
+    return sys.modules[package.removesuffix("transition") + "dropout"].get_dropout_mask
+
+
 def draw_dropout(block: Any, rate: float, x: Tensor, columnwise: bool = False) -> Tensor:
     """With the model's own function, which draws random numbers in inference too."""
-    package = type(block.transition_z if hasattr(block, "transition_z") else block.msa_transition).__module__
-    module = sys.modules[package.removesuffix("transition") + "dropout"]
-    return module.get_dropout_mask(rate, x, block.training, columnwise)
+    return _dropout_of(block)(rate, x, block.training, columnwise)
+
+
+@cache
+def _gives_ones_in_inference(dropout: Function) -> bool:
+    return fingerprint(dropout) == DROPOUT_OF_ONES
+
+
+def _pair_dropout(block: Any, rate: float, z: Tensor, columnwise: bool) -> Tensor | None:
+    """None for a scale of ones, whose random numbers are drawn all the same."""
+    if block.training or torch.compiler.is_compiling() or not _gives_ones_in_inference(_dropout_of(block)):
+        return draw_dropout(block, rate, z, columnwise)
+    torch.rand(z.shape[:2], dtype=torch.float32, device=z.device)
+    return None
 
 
 def update_pairs(block: Any, z: Tensor, mask: Tensor, rate: float, feed_forward: Any, owned: bool = False) -> Tensor:
@@ -87,10 +107,10 @@ def update_pairs(block: Any, z: Tensor, mask: Tensor, rate: float, feed_forward:
         openfold_attention(block.tri_att_end),
     )
     length = real_length(mask, z)
+    if (promoted := torch.promote_types(z.dtype, torch.get_default_dtype())) != z.dtype:  # by the dropout's scale
+        z, owned = z.to(promoted), True
     for layer in layers:
-        scale = draw_dropout(block, rate, z, columnwise=is_ending_node(layer))
-        if z.dtype != scale.dtype:  # the scale promotes the model's z to float32
-            z, owned = z.to(scale.dtype), True
+        scale = _pair_dropout(block, rate, z, columnwise=is_ending_node(layer))
         z, owned = add(layer, z, mask, scale, owned=owned, length=length), True
     return add(transition_of(feed_forward), z, owned=True, length=length)
 
