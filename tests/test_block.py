@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import sidelong
-from sidelong import _edge_sort, _largest_logit, reference
+from sidelong import _edge_sort, _largest_logit, _linear, reference
 from sidelong._cli.bench.contest import check_results
 from sidelong._edge_order import LiveEdges
 from support import differentiate, widen
@@ -141,6 +141,7 @@ def use_every_operator(backend):
     sidelong.residual_add([x.clone().requires_grad_()], [2.0]).backward(x)
     sidelong.kernel_for(sidelong.pair_attention, x[None], x[None], x[None])
     _largest_logit.largest_logit(x[None], x[None], backend.randn(1, 1, x.shape[-2], x.shape[-2]), None, None, 0.0)
+    _linear.linear(*torch.randn(2, 5, 8, device=backend.device))
     sidelong.kernel_for(sidelong.softmax, x)
     sidelong.kernel_for(sidelong.residual_add, [x])
     sidelong.kernel_for(sidelong.edge_dot, x, x, inputs["edges"])
@@ -167,12 +168,14 @@ def test_opcheck_passes_for_every_operator(each_device):
     calls = recorder.calls | dict(passes)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("sidelong::")}
     registered -= {"sidelong::_open_record", "sidelong::_close_record"}  # no tensors, and a record closes only once
+    if each_device.kernel != "sm90":
+        registered -= {"sidelong::_linear", "sidelong::_linear_into"}
     assert {operator.name() for operator in calls} == registered
 
     for operator, arguments in calls.items():
         traced = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta)
         # Few of these have gradients.
-        forward = traced and not operator.name().endswith(("_backward", "_neighbors", "_logit"))
+        forward = traced and not operator.name().endswith(("_backward", "_neighbors", "_logit", "_linear"))
         leaves = tree_map_only(torch.Tensor, partial(as_leaf, differentiable=forward), arguments)
         report = torch.library.opcheck(operator, leaves, **({} if traced else {"test_utils": "test_schema"}))
         assert list(report.values()) == ["SUCCESS"] * (4 if traced else 1), operator

@@ -1,8 +1,8 @@
 find_python_package(TORCH_PACKAGE torch torch)
 find_library(TORCH_CPU torch_cpu PATHS ${TORCH_PACKAGE}/lib NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
-add_library(sidelong_torch MODULE adapter.cpp edges.cpp matrix_product.cpp neighbors.cpp pair_attention.cpp
-            pair_layers.cpp record.cpp residual.cpp softmax.cpp)
+add_library(sidelong_torch MODULE adapter.cpp edges.cpp linear.cpp matrix_product.cpp neighbors.cpp
+            pair_attention.cpp pair_layers.cpp record.cpp residual.cpp softmax.cpp)
 set_target_properties(sidelong_torch PROPERTIES PREFIX "" OUTPUT_NAME _native)
 target_include_directories(sidelong_torch SYSTEM PRIVATE ${TORCH_PACKAGE}/include)
 # The stable ABI of PyTorch 2.10: one binary for every Python and every later PyTorch.

@@ -13,6 +13,7 @@ from sidelong import (
     _edges_autograd,
     _largest_logit,
     _library,
+    _linear,
     _neighbors,
     _pair_attention_autograd,
     _pair_layers_autograd,
@@ -175,6 +176,7 @@ def library_calls():
         for module in (
             _edges_autograd,
             _largest_logit,
+            _linear,
             _neighbors,
             _pair_attention_autograd,
             _pair_layers_autograd,

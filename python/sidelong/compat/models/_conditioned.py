@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, linear, silu
+from torch.nn.functional import layer_norm, silu
 
 from sidelong._arguments import autocast_type
+from sidelong._linear import linear
 from sidelong._residual import residual_add, residual_norm
 from sidelong.compat.models._calls import count
 from sidelong.compat.models._diffusion import is_in_step
@@ -63,7 +64,7 @@ def transform(a: Tensor, s: Tensor, sublayers: Sequence[Sublayer]) -> Tensor:
     scales: list[float | Tensor] = [1.0]
     for layer, (scale, shift, gate) in zip(sublayers, _conditions(s, sublayers, a.shape[-1]), strict=True):
         b, a = residual_norm(terms, scales, weight=scale, bias=shift, eps=layer.norm.eps, sigmoid=True)
-        update = layer.output(layer.core(linear(b, *_join(layer.projections))))
+        update = linear(layer.core(linear(b, *_join(layer.projections))), layer.output.weight, layer.output.bias)
         terms, scales = [a, update], [1.0, gate]
     return residual_add(terms, scales, sigmoid=True)
 
