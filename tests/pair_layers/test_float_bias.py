@@ -46,6 +46,26 @@ def test_gradients_repeat(float_sm80):
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
+@pytest.mark.sanitize
+@pytest.mark.reaches("unfold", on="sm80")
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_no_pairs(float_sm80, axis):
+    inputs = bias_inputs(float_sm80, 5)
+    inputs["z"] = inputs["z"].narrow(axis, 1, 0)
+    found, _ = results("bias", inputs)
+    assert not any(x.any() for x in found.values())
+
+
+@both_kernels
+def test_a_nan_reaches_only_its_pair(float_sm80):
+    inputs = bias_inputs(float_sm80, 19)
+    inputs["z"][1, 3, 17, 5] = torch.nan
+    found, _ = results("bias", inputs)
+    is_reached = inputs["z"].isnan().any(-1, keepdim=True)
+    assert torch.equal(found["out"].isnan().movedim(1, -1), is_reached.expand(-1, -1, -1, 16))
+    assert torch.equal(found["z"].isnan(), is_reached.expand(-1, -1, -1, 128))
+
+
 @pytest.mark.parametrize("sizes", [{"width": 64}, {"width": 128, "heads": 17}])
 def test_other_sizes_take_the_row_kernels(sizes):
     inputs = make_inputs(Backend("cpu", "", torch.float32), "bias", n=3, **sizes)

@@ -34,9 +34,10 @@ def aligning_on_host(own: Function) -> Function:
         points, weights = torch.stack(given[:2]), (given[2] * given[3])[..., None]
         centres = (points * weights).sum(-2, keepdim=True) / weights.sum(-2, keepdim=True)
         moving, fixed = points - centres
-        u, spreads, v = torch.linalg.svd((moving.mT @ (weights * fixed)).float().cpu())
+        covariance = (moving.mT @ (weights * fixed)).float().cpu()
+        u, spreads, v = torch.linalg.svd(covariance if covariance.isfinite().all() else torch.zeros_like(covariance))
         if any(least <= _FLAT * most for most, _, least in spreads.view(-1, 3).tolist()):
-            return own(*given)  # which may warn that the rotation is not unique
+            return own(*given)  # which may warn that the rotation is not unique, or raise
         u[..., -1] *= (u.det() * v.det()).sign()[..., None]  # no reflection
         return moving @ (u @ v).to(moving.device) + centres[1]
 
