@@ -15,20 +15,17 @@ template <int P, class T, class Engine>
 SIDELONG_DEVICE void apply(const AttentionFront& step, const WarpTile<T>& tile, Engine& engine) {
   const Normed<T, P> x(step, tile, engine);
   const TileRows<T> projected = tile.rows(step.projected);
-  const int bias_row = 4 * step.hidden;  // after q, k, v and the gate. The pair bias layer has none of those
-#pragma unroll 1
-  for (int first = step.projected ? 0 : bias_row; first < bias_row + (step.bias ? kPanel : 0); first += kPanel) {
-    PanelSums sums;
-    start_panel(sums, engine.input_bias, first);
-    engine.multiply(sums, x.panels);
-    if (first < bias_row) {
-      projected.template store<2>(sums, first);
-    } else {
-      for_each_head(tile, step.bias, [&](int i, std::int64_t at, bool exists) {
-        if (exists) cuda::store(step.bias, at, sums[i]);
-      });
-    }
-  }
+  const int bias_panel = 4 * step.hidden / kPanel;  // after q, k, v and the gate. The pair bias layer has none of those
+  const auto start = [&](PanelSums& sums, int panel) { start_panel(sums, engine.input_bias, panel * kPanel); };
+  const auto store = [&](const PanelSums& sums, int panel) { projected.template store<2>(sums, panel * kPanel); };
+  if (step.projected) overlap_products(0, bias_panel, x.panels, engine, start, store);
+  if (!step.bias) return;
+  PanelSums sums;
+  start(sums, bias_panel);
+  engine.multiply(sums, x.panels);
+  for_each_head(tile, step.bias, [&](int i, std::int64_t at, bool exists) {
+    if (exists) cuda::store(step.bias, at, sums[i]);
+  });
 }
 
 template <class List>

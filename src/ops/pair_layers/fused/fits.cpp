@@ -6,15 +6,14 @@
 
 #include "ops/pair_layers/float_bias.h"
 #include "ops/pair_layers/fused/steps.h"
+#include "ops/pair_layers/saved.h"
 
 namespace sidelong::layers {
 namespace {
 
-constexpr std::int64_t kLongestAxis = 1 << 30;  // the kernels count in 32 bits
-
 bool has_fused_sizes(const Problem& p, const Hardware& hardware) {
   if (p.width() != 64 && p.width() != 128 && (p.width() != 256 || !hardware.has_wgmma)) return false;
-  if (std::ranges::max(p.z.shape) > kLongestAxis) return false;
+  if (whole_band(p).pairs() > kMostFusedPairs) return false;
   if (p.kind == Kind::kPairBias) return p.input.rows <= kMostFusedHeads;
   if (p.kind == Kind::kMultiplication) return p.hidden() == p.width() && p.product_type == DataType::kBFloat16;
   if (p.kind == Kind::kAttention && p.heads() > kMostFusedHeads) return false;
@@ -51,7 +50,7 @@ void lengthen_rows(Problem& p) {
   for (const int axis : {1, 0}) {
     const std::int64_t rows = p.z.shape[axis], columns = p.z.shape[2];
     const auto joins = [&](const PairTensor* t) { return columns == 1 || t->stride[axis] == columns * t->stride[2]; };
-    if (rows == 1 || rows * columns > kLongestAxis || !std::ranges::all_of(tensors, joins)) continue;
+    if (rows == 1 || !std::ranges::all_of(tensors, joins)) continue;
     for (PairTensor* t : tensors) {
       if (columns == 1) t->stride[2] = t->stride[axis];
       t->shape[2] *= std::exchange(t->shape[axis], 1);

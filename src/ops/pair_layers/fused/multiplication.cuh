@@ -26,22 +26,24 @@ SIDELONG_DEVICE void apply(const MultiplicationFront& step, const WarpTile<T>& t
   const Factors factors(tile, step.mask);
   const Normed<T, P> x(step, tile, engine, {engine.input_bias, step.input_weight_at});
   const float2 mask = factors.values();
-#pragma unroll 1
-  for (int which = 0; which < 2; ++which) {
-    if (!step.planes[which]) continue;
-    const TilePlanes planes = tile.planes(step.planes[which]);
-#pragma unroll 1
-    for (int first = 0; first < P * kPanel; first += kUnit) {
-      PanelSums sums;  // a unit of values, then their gates
-      start_panel(sums, engine.input_bias, value_rows<P>(which) + first, gate_rows<P>(which) + first);
-      engine.multiply(sums, x.panels);
+  const std::uint32_t masks[2] = {cuda::pack<T>(mask.x, mask.x), cuda::pack<T>(mask.y, mask.y)};
+  constexpr int kUnits = 2 * P;  // of a, and then as many of b. A product makes a unit of values, then their gates
+  const TilePlanes a = tile.planes(step.planes[0]), b = tile.planes(step.planes[1]);
+  const auto start = [&](PanelSums& sums, unsigned unit) {
+    const int which = unit / kUnits, first = unit % kUnits * kUnit;
+    start_panel(sums, engine.input_bias, value_rows<P>(which) + first, gate_rows<P>(which) + first);
+  };
+  const auto store = [&](PanelSums& sums, unsigned unit) {
+    float gated[kUnitFloats];
 #pragma unroll
-      for (int i = 0; i < kUnitFloats; ++i) sums[i] *= cuda::sigmoid(sums[kUnitFloats + i]) * side_for(mask, i);
-      std::uint32_t words[kUnitWords];
-      round_units<T>(words, sums);
-      planes.store(words, first);
-    }
-  }
+    for (int i = 0; i < kUnitFloats; ++i) gated[i] = sums[i] * cuda::sigmoid(sums[kUnitFloats + i]);
+    std::uint32_t words[kUnitWords];
+    round_units<T>(words, gated);
+#pragma unroll
+    for (int i = 0; i < kUnitWords; ++i) words[i] = multiply_halves<T>(words[i], masks[side_of(2 * i)]);
+    TilePlanes(unit < kUnits ? a : b).store(words, unit % kUnits * kUnit);
+  };
+  overlap_products(step.planes[0] ? 0 : kUnits, step.planes[1] ? 2 * kUnits : kUnits, x.panels, engine, start, store);
 }
 
 // The output gates before their sigmoid, rounded. They come first, so that the normed z leaves the registers before y

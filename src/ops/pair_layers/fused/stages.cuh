@@ -5,9 +5,9 @@
 //   multiply(sums, inputs[P])          one panel of outputs, from all the panels of inputs
 //   spread(sums[P], input)             one panel of inputs' part of all the outputs
 //
-// If it has kChains, these two return sooner. A `multiply` or settle(sums) must follow, and only the latter lets
-// anything but another product use their sums. It must also come before the end of a loop, or ptxas adds a wait of its
-// own.
+// These two may return sooner. A `multiply` or settle(sums) must follow, and only the latter lets anything but another
+// product use their sums. It must also come before the end of a loop, or ptxas adds a wait of its own. Unless the
+// engine has kChains, a start_multiply must be settled before the next product.
 //
 //   start_multiply(sums, inputs[P])
 //   start_spread_back(sums[P], grad)   the backward pass of the last `multiply`, with the same sheets transposed
@@ -165,6 +165,31 @@ struct Normed {
     for (int p = 0; p < P; ++p) round_units<T, 2>(panels[p], x + p * 2 * kUnitFloats);
   }
 };
+
+// Takes an even number of products with `inputs`, each while the last one's results are used. start(sums, i) gives the
+// i-th its bias, and use(sums, i) has its results.
+template <int P, class Engine, class Start, class Use>
+SIDELONG_DEVICE void overlap_products(int first, int end, const PanelWords (&inputs)[P], Engine& engine,
+                                      const Start& start, const Use& use) {
+  PanelSums even, odd;
+  const auto use_during_next = [&](PanelSums& ready, PanelSums& next, int i) {
+    engine.start_multiply(next, inputs);
+    use(ready, i);
+    if (i + 2 < end) start(ready, i + 2);
+    engine.settle(next);
+  };
+  start(even, first);
+  engine.start_multiply(even, inputs);
+  start(odd, first + 1);
+  engine.settle(even);
+#pragma unroll 1
+  for (int i = first;; i += 2) {
+    use_during_next(even, odd, i);
+    if (i + 2 == end) break;
+    use_during_next(odd, even, i + 1);
+  }
+  use(odd, end - 1);
+}
 
 // Calls visit(index among a unit's floats, offset in the tensor, whether that exists) for the thread's heads of a pair
 // bias, but for those that no thread has.

@@ -10,7 +10,6 @@
 #pragma once
 
 #include "cuda/arch/compiler.cuh"
-
 #include "cuda/arch/mma.cuh"
 #include "cuda/arch/predicated.cuh"
 #include "cuda/fragment.cuh"
@@ -64,6 +63,13 @@ SIDELONG_DEVICE void round_units(std::uint32_t* words, const float* x) {
 template <class T>
 SIDELONG_DEVICE float widened(const std::uint32_t* words, int i) {
   return i % 2 == 0 ? cuda::unpack<T>(words[i / 2]).x : cuda::unpack<T>(words[i / 2]).y;
+}
+
+template <class T>
+SIDELONG_DEVICE std::uint32_t multiply_halves(std::uint32_t a, std::uint32_t b) {
+  using Both = std::conditional_t<std::is_same_v<T, cuda::Half>, __half2, __nv_bfloat162>;
+  const Both product = __hmul2(reinterpret_cast<const Both&>(a), reinterpret_cast<const Both&>(b));
+  return reinterpret_cast<const std::uint32_t&>(product);
 }
 
 // Sets both sides of a unit to a vector's channels from `first` on.
@@ -135,12 +141,14 @@ struct TileRows {
 
 // A warp's 16 pairs in some planes of 16 bits.
 struct TilePlanes {
-  std::byte* start;     // the thread's four pairs in its first plane
-  std::int64_t stride;  // in bytes
+  std::byte* start;  // the thread's four pairs in its first plane
+  unsigned stride;   // in bytes
   bool is_present;
 
   // The thread's words i and i + 1 of a unit, for an even i, as they lie in memory: each still to be transposed.
-  SIDELONG_DEVICE uint2& pairs(int first, int i) const { return in_global<uint2>(start + (first + i) * stride); }
+  SIDELONG_DEVICE uint2& pairs(int first, int i) const {
+    return in_global<uint2>(start + static_cast<unsigned>(first + i) * std::uint64_t{stride});
+  }
 
   SIDELONG_DEVICE void store(const std::uint32_t* words, int first) const {
 #pragma unroll
@@ -180,9 +188,10 @@ class WarpTile {
 
   SIDELONG_DEVICE bool is_real(int side) const { return own(side) < place_.real_left; }
 
-  // Of a real pair's first channel.
+  // Of a real pair's first channel. Here and below, an unsigned index takes half the instructions of a signed one.
   SIDELONG_DEVICE std::int64_t offset(const PairTensor& tensor, int side) const {
-    return tensor.offset(place_.batch, place_.row, place_.column + own(0)) + 2 * side * tensor.stride[2];
+    const unsigned batch = place_.batch, row = place_.row, column = place_.column + own(0);
+    return tensor.offset(batch, row, column) + 2 * side * tensor.stride[2];
   }
 
   SIDELONG_DEVICE TileRows<T> rows(const PairTensor& tensor) const {
@@ -195,7 +204,7 @@ class WarpTile {
   }
 
   SIDELONG_DEVICE TileRows<T> rows(const Matrix& m) const {
-    T* upper = m.at<T>(place_.pair + own(0)) + first_own_channel();
+    T* upper = m.at<T>(strip_pair(own(0))) + first_own_channel();
     const auto has = [&](int side) { return m && own(side) < place_.pairs_left; };
     return {{reinterpret_cast<std::byte*>(upper), reinterpret_cast<std::byte*>(upper + 2 * m.stride[0])},
             {has(0), has(1)},
@@ -205,8 +214,9 @@ class WarpTile {
   SIDELONG_DEVICE TilePlanes planes(const Matrix& m) const {
     const int row = cuda::lane() / kQuad;  // after the transposition, it is a column of the tensor cores
     const int pair = first_ + cuda::lane() % kQuad * 4;
-    T* start = m.at<T>(channel_at(row)) + (place_.pair + pair);
-    return {reinterpret_cast<std::byte*>(start), m.stride[0] * 2, m && pair < place_.pairs_left};
+    const unsigned channel = channel_at(row), stride = m.stride[0];
+    T* start = m.at<T>() + channel * std::uint64_t{stride} + strip_pair(pair);
+    return {reinterpret_cast<std::byte*>(start), 2 * stride, m && pair < place_.pairs_left};
   }
 
   // One number for a pair: 0 at a pad, and otherwise 1 if the tensor is absent.
@@ -218,11 +228,12 @@ class WarpTile {
   SIDELONG_DEVICE void store(float2 sides, const Line& to) const {
     const int side = cuda::lane() % kQuad;
     if (to && side < 2 && own(side) < place_.pairs_left)
-      to.at<float>()[place_.pair + own(side)] = side == 0 ? sides.x : sides.y;
+      to.at<float>()[strip_pair(own(side))] = side == 0 ? sides.x : sides.y;
   }
 
  private:
   SIDELONG_DEVICE int own(int side) const { return first_ + first_own_pair() + 2 * side; }
+  SIDELONG_DEVICE unsigned strip_pair(int of_tile) const { return place_.pair + of_tile; }
 
   TilePlace place_;
   int first_;  // of the tile's pairs

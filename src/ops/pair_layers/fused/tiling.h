@@ -2,13 +2,15 @@
 // pairs are evenly spaced.
 #pragma once
 
+#include <bit>
+
 #include "ops/pair_layers/pairs.h"
 
 namespace sidelong::layers {
 
 inline constexpr int kTilePairs = 64;
-// The kernels count a strip's pairs and warps in 32 bits, and with one column each pair is a tile.
-inline constexpr std::int64_t kMostFusedStripPairs = 1 << 28;
+// The kernels count a band's pairs, and a strip's warps, in 32 bits. With one column each pair is a tile.
+inline constexpr std::int64_t kMostFusedPairs = 1 << 30, kMostFusedStripPairs = 1 << 28;
 
 // Where the tile with this pair of a band starts.
 inline std::int64_t tile_start(const Band& band, std::int64_t pair) { return pair - pair % band.columns % kTilePairs; }
@@ -24,9 +26,9 @@ class Tiling {
  public:
   // The strip starts and ends where tiles do.
   Tiling(const PairTensor& z, const Band& band, const Pairs& strip)
-      : first_pair_(strip.first()),
+      : first_pair_(static_cast<int>(strip.first())),
         first_(index_of(band, strip.first())),
-        count_(static_cast<int>(index_of(band, strip.first() + strip.count()) - first_)),
+        count_(index_of(band, strip.first() + strip.count()) - first_),
         first_row_(static_cast<int>(band.first_row)),
         columns_(static_cast<int>(band.columns)),
         real_rows_(static_cast<int>(z.shape[1])),
@@ -37,10 +39,10 @@ class Tiling {
   SIDELONG_HOST_DEVICE int count() const { return count_; }
 
   SIDELONG_HOST_DEVICE TilePlace operator[](int index) const {
-    std::int64_t rest = first_ + index;
-    const int column = static_cast<int>(tiles_in_row_.divide(rest)) * kTilePairs;
+    unsigned rest = first_ + index;
+    const int column = tiles_in_row_.divide(rest) * kTilePairs;
     const auto pair = static_cast<int>(rest * columns_ + column - first_pair_);
-    const int row = first_row_ + static_cast<int>(rows_.divide(rest));
+    const int row = first_row_ + rows_.divide(rest);
     const bool exists = index < count_;
     return {static_cast<int>(rest),
             row,
@@ -51,13 +53,29 @@ class Tiling {
   }
 
  private:
-  static std::int64_t index_of(const Band& band, std::int64_t pair) {
-    return pair / band.columns * ceil_div(band.columns, kTilePairs) + pair % band.columns / kTilePairs;
+  // Like Divisor, for numbers below 2^31, in a fifth of its instructions.
+  class SmallDivisor {
+   public:
+    explicit SmallDivisor(std::uint64_t by)
+        : by_(by), shift_(std::bit_width(by - 1)), factor_((((1ULL << shift_) - by) << 32) / by + 1) {}
+
+    SIDELONG_HOST_DEVICE int divide(unsigned& x) const {
+      const unsigned whole = x;
+      x = (static_cast<unsigned>(std::uint64_t{x} * factor_ >> 32) + x) >> shift_;
+      return static_cast<int>(whole - x * by_);
+    }
+
+   private:
+    unsigned by_, shift_, factor_;
+  };
+
+  static int index_of(const Band& band, std::int64_t pair) {
+    return static_cast<int>(pair / band.columns * ceil_div(band.columns, kTilePairs) +
+                            pair % band.columns / kTilePairs);
   }
 
-  std::int64_t first_pair_, first_;
-  int count_, first_row_, columns_, real_rows_, real_columns_;
-  Divisor rows_, tiles_in_row_;
+  int first_pair_, first_, count_, first_row_, columns_, real_rows_, real_columns_;
+  SmallDivisor rows_, tiles_in_row_;
 };
 
 }  // namespace sidelong::layers

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/pair_layers/fused/stages.cuh"
+#include "ops/pair_layers/fused/swiglu.cuh"
 
 namespace sidelong::layers {
 
@@ -25,7 +26,7 @@ SIDELONG_DEVICE void activate(PanelWords& activated, const Fused& step, const No
 #pragma unroll
     for (int i = 0; i < kUnits * kUnitFloats; ++i) {
       if constexpr (Gated) {
-        sums[i] *= sums[kUnitFloats + i] * cuda::sigmoid(sums[kUnitFloats + i]);
+        sums[i] = Swiglu(sums[i], sums[kUnitFloats + i]).activated();
       } else {
         sums[i] = sums[i] <= 0 ? 0 : sums[i];
       }
@@ -43,6 +44,23 @@ template <bool Gated, class List>
 constexpr void list_inputs(const TransitionForward<Gated>& step, List& list) {
   list.rows(step.z);
   if (!step.activated) list_finish(step, list);
+}
+
+// Past kWidestInRegisters it holds no sums of the output, and so has the registers for two products.
+template <int P, class T, class Engine>
+  requires(!kFitsInRegisters<P>)
+SIDELONG_DEVICE void apply(const TransitionForward<true>& step, const WarpTile<T>& tile, Engine& engine) {
+  const Normed<T, P> x(step, tile, engine, {engine.input_bias, step.input_weight_at});
+  const TileRows<T> rows = tile.rows(step.activated);
+  const auto start = [&](PanelSums& sums, int unit) {
+    start_panel(sums, engine.input_bias, unit * kUnit, step.hidden + unit * kUnit);
+  };
+  overlap_products(0, step.hidden / kUnit, x.panels, engine, start, [&](const PanelSums& sums, int unit) {
+    float activated[kUnitFloats];
+#pragma unroll
+    for (int i = 0; i < kUnitFloats; ++i) activated[i] = Swiglu(sums[i], sums[kUnitFloats + i]).activated();
+    rows.store(activated, unit * kUnit);
+  });
 }
 
 template <int P, bool Gated, class T, class Engine>
@@ -77,11 +95,10 @@ SIDELONG_DEVICE void activate_backward(PanelSums& sums, float* activated) {
   for (int i = 0; i < (Gated ? 1 : 2) * kUnitFloats; ++i) {
     const float value = sums[i], grad = activated[i];
     if constexpr (Gated) {
-      float& gate = sums[kUnitFloats + i];
-      const float open = cuda::sigmoid(gate), silu = gate * open;
-      activated[i] = value * silu;
-      sums[i] = grad * silu;
-      gate = grad * value * fmaf(silu, 1 - open, open);
+      const Swiglu swiglu(value, sums[kUnitFloats + i]);
+      activated[i] = swiglu.activated();
+      sums[i] = swiglu.grad_value(grad);
+      sums[kUnitFloats + i] = swiglu.grad_gate(grad);
     } else {
       activated[i] = value <= 0 ? 0 : value;
       sums[i] = value <= 0 ? 0 : grad;

@@ -7,8 +7,9 @@
 
 namespace sidelong::layers::sm90 {
 
-// If it Chains, it has the registers to start a product before the last ones have ended.
-template <class T, int P, bool Chains = false>
+// If it Chains, it has the registers to start a product before the last ones have ended. If it MayStream, only the
+// launch knows whether the sheets stay.
+template <class T, int P, bool Chains, bool MayStream>
 class Engine : public Reader<T> {
  public:
   static constexpr bool kSumsOutput = false, kChains = Chains;
@@ -21,7 +22,7 @@ class Engine : public Reader<T> {
         output_bias(biases + step.input_bias.shape[0]),
         slots_(slots),
         sheets_(cuda::Operand::at(sheets)),
-        streams_(slots.count * P < step.weights.count) {
+        streams_(MayStream && slots.count * P < step.weights.count) {
 #pragma unroll 1
     for (; !streams_ && slots_.slot < slots.count; ++slots_.slot) slots_.wait_until_full();
     // Each product advances first, so start just before the first lap.
@@ -29,13 +30,18 @@ class Engine : public Reader<T> {
   }
 
   SIDELONG_DEVICE void multiply(PanelSums& sums, const PanelWords (&inputs)[P]) {
-    issue_multiply(sums, inputs);
-    look_ahead();
+    start_multiply(sums, inputs);
     settle(sums);
   }
 
   SIDELONG_DEVICE void start_multiply(PanelSums& sums, const PanelWords (&inputs)[P]) {
-    Chains ? issue_multiply(sums, inputs) : multiply(sums, inputs);
+    take_sheets();
+    cuda::pin(sums);
+    cuda::mma_begin();
+#pragma unroll
+    for (int p = 0; p < P; ++p) issue<false>(sums, inputs[p], p);
+    cuda::mma_commit();
+    look_ahead();
   }
 
   SIDELONG_DEVICE void spread(PanelSums (&sums)[P], const PanelWords& input) {
@@ -48,6 +54,12 @@ class Engine : public Reader<T> {
   SIDELONG_DEVICE void start_spread_back(PanelSums (&sums)[P], const PanelWords& grad) const {
     issue_spread<true>(sums, grad);
     if constexpr (!Chains) settle(sums);
+  }
+
+  // In place of a tile's products, since the other consumers' sheets wait for every release.
+  SIDELONG_DEVICE void skip(const Sheets& weights) {
+#pragma unroll 1
+    for (int sheet = 0; streams_ && sheet < weights.count; sheet += P) take_sheets();
   }
 
   SIDELONG_DEVICE static void settle(PanelSums& sums) { cuda::mma_wait(), cuda::pin(sums); }
@@ -74,18 +86,8 @@ class Engine : public Reader<T> {
 
   // A barrier takes a hundred cycles to answer, so it is asked while a product runs.
   SIDELONG_DEVICE void look_ahead() {
-    Slots next = slots_;
-    next.advance();
-    next_is_full_ = next.full().test(next.parity);
-  }
-
-  SIDELONG_DEVICE void issue_multiply(PanelSums& sums, const PanelWords (&inputs)[P]) {
-    take_sheets();
-    cuda::pin(sums);
-    cuda::mma_begin();
-#pragma unroll
-    for (int p = 0; p < P; ++p) issue<false>(sums, inputs[p], p);
-    cuda::mma_commit();
+    if constexpr (!MayStream) return;
+    next_is_full_ = slots_.next().is_full();
   }
 
   template <bool Back>
@@ -118,12 +120,12 @@ class Engine : public Reader<T> {
 };
 
 template <class T, int P>
-class SummingEngine : public Engine<T, P> {
+class SummingEngine : public Engine<T, P, false, false> {
  public:
   static constexpr bool kSumsOutput = true;
 
-  SIDELONG_DEVICE SummingEngine(const Engine<T, P>& engine, const OutputSums<T>& sums)
-      : Engine<T, P>(engine), sums_(sums) {}
+  SIDELONG_DEVICE SummingEngine(const Engine<T, P, false, false>& engine, const OutputSums<T>& sums)
+      : Engine<T, P, false, false>(engine), sums_(sums) {}
 
   SIDELONG_DEVICE void add_to_output_sums(const PanelWords (&grad)[P], const PanelWords (&input)[P]) {
     sums_.stage(grad, input);

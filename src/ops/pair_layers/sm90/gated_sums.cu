@@ -11,6 +11,7 @@
 #include "cuda/arch/dependent_launch.cuh"
 #include "cuda/arch/warpgroup.cuh"
 #include "cuda/runtime.cuh"
+#include "ops/pair_layers/fused/swiglu.cuh"
 #include "ops/pair_layers/sm90/sums.cuh"
 #include "ops/pair_layers/sm90/sums.h"
 
@@ -102,10 +103,10 @@ class SwigluSlice {
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) {
         const int at = k * kOctet + i;
-        const float value = x[at], open = cuda::sigmoid(x[kGatesFrom + at]), silu = x[kGatesFrom + at] * open;
-        made[0][i] = grad[at] * silu;
-        made[1][i] = grad[at] * value * fmaf(-silu, open, silu + open);
-        made[2][i] = value * silu;
+        const Swiglu swiglu(x[at], x[kGatesFrom + at]);
+        made[0][i] = swiglu.grad_value(grad[at]);
+        made[1][i] = swiglu.grad_gate(grad[at]);
+        made[2][i] = swiglu.activated();
       }
     }
   };
@@ -225,8 +226,8 @@ struct Block {
   int part, parts, tiles;
 
   SIDELONG_DEVICE Slots stages() const { return {memory, Slice::kStages}; }
-  SIDELONG_DEVICE Slots staged() const { return {memory + Slice::kStages * Slots::kBytes, kProjectors}; }
-  SIDELONG_DEVICE Slots sheets() const { return {staged().barriers + kProjectors * Slots::kBytes, 1}; }
+  SIDELONG_DEVICE Slots staged() const { return {memory + Slice::kStages * Slots::kPartBytes, kProjectors}; }
+  SIDELONG_DEVICE Slots sheets() const { return {staged().barriers + kProjectors * Slots::kPartBytes, 1}; }
 
   SIDELONG_DEVICE void produce(const Slice& slice, const Maps& maps, const Sheets& weights) const {
     sheets().claim(Slice::kSheets * kSheetBytes);
@@ -314,7 +315,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Block<Slice> block{cuda::shared_address(shared), static_cast<int>(blockIdx.x) / slices, step.input_sums.count,
                            static_cast<int>(ceil_div(step.normed.shape[0], kTilePairs))};
   const int thread = static_cast<int>(threadIdx.x);
-  if (thread == 0) block.stages().init(kTileWarps), block.staged().init(kTileWarps, kTileWarps), block.sheets().init(1);
+  if (thread == 0) {
+    block.stages().init(1, kTileWarps), block.staged().init(kTileWarps, kTileWarps), block.sheets().init(1, 1);
+  }
   write_ones<typename Slice::T>(block.memory);
   cuda::launch_dependents();
   cuda::wait_for_previous_kernel();

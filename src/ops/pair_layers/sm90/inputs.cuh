@@ -10,12 +10,15 @@
 
 #include "cuda/arch/tma.cuh"
 #include "cuda/arch/warpgroup.cuh"
+#include "cuda/pipeline/ring.cuh"
 #include "ops/pair_layers/fused/tile.cuh"
-#include "ops/pair_layers/sm90/slots.cuh"
 
 namespace sidelong::layers::sm90 {
 
 inline constexpr int kLineBytes = 128, kSlotBytes = kTilePairs * kLineBytes;
+inline constexpr int kBarrierBytes = 1024;  // they come first, and the swizzle needs this alignment after them
+
+using Slots = cuda::Ring<cuda::kGivenSlots>;
 
 // A matrix of 16 bits, for boxes that fill a slot.
 inline CUtensorMap map_of(const Matrix& m) {

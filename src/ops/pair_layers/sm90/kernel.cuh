@@ -20,6 +20,9 @@ struct Roles {
   static constexpr int kThreads = (kProducer + 1) * cuda::kGroupThreads;
   static constexpr int kConsumerRegisters = kProducer == 3 ? 160 : 240, kSummerRegisters = 168;
   static constexpr bool kChains = kProducer == 2 && Width <= kWidestInRegisters;
+  // Whether the sheets can be more than shared memory holds. `hidden` decides that, and the multiplication's is fixed.
+  static constexpr bool kMayStream =
+      !Sums && (Width > kWidestInRegisters || !Step::kName.starts_with("multiplication"));
   static constexpr int kProducerRegisters = kGroups == 3 ? 32 : 24;
 };
 
@@ -44,7 +47,7 @@ struct Layout {
 
   SIDELONG_DEVICE Slots weight_ring(cuda::SharedAddress memory) const { return {memory, weight_slots}; }
   SIDELONG_DEVICE Slots input_ring(cuda::SharedAddress memory, int group) const {
-    return {memory + (weight_slots + group * input_slots) * Slots::kBytes, input_slots};
+    return {memory + (weight_slots + group * input_slots) * Slots::kPartBytes, input_slots};
   }
   SIDELONG_DEVICE Slots turns(cuda::SharedAddress memory, int groups, int first = 0) const {
     return {input_ring(memory, groups).barriers, groups, first};
@@ -54,12 +57,13 @@ struct Layout {
   }
 };
 
-// Calls visit(the block's first tile of a round). All of its consumers take every round, if need be with a tile that
-// has no pairs, since each must release the weights.
-template <int Groups, class Visit>
-SIDELONG_DEVICE void for_each_round(const Tiling& tiles, const Visit& visit) {
+// Calls visit(tile) for one of `takers` that take the block's tiles in turn, and returns the tile after its last.
+template <class Visit>
+SIDELONG_DEVICE int for_each_tile(const Tiling& tiles, int taker, int takers, const Visit& visit) {
+  int tile = static_cast<int>(blockIdx.x + taker * gridDim.x);
 #pragma unroll 1
-  for (int first = blockIdx.x * Groups; first < tiles.count(); first += gridDim.x * Groups) visit(first);
+  for (; tile < tiles.count(); tile += takers * gridDim.x) visit(tile);
+  return tile;
 }
 
 template <int P, int Groups>
@@ -67,12 +71,13 @@ SIDELONG_DEVICE void produce(const Fused& step, const InputList& inputs, const L
                              cuda::SharedAddress memory, int warp) {
   if (warp < Groups) {
     Slots slots = layout.input_ring(memory, warp);
-    for_each_round<Groups>(
-        step.tiles, [&](int first) { inputs.copy(step.tiles[first + warp], slots, layout.inputs(memory, warp)); });
+    for_each_tile(step.tiles, warp, Groups,
+                  [&](int tile) { inputs.copy(step.tiles[tile], slots, layout.inputs(memory, warp)); });
   } else if (warp == Groups) {
     Slots slots = layout.weight_ring(memory);
-    const auto copy = [&](int /*first*/) { copy_sheets<P>(step.weights, slots, memory + kBarrierBytes); };
-    slots.count* P < step.weights.count ? for_each_round<Groups>(step.tiles, copy) : copy(0);
+    const auto copy = [&](int /*tile*/) { copy_sheets<P>(step.weights, slots, memory + kBarrierBytes); };
+    if (layout.weight_slots * P == step.weights.count) return copy(0);
+    for_each_tile(step.tiles, 0, Groups, copy);
   }
 }
 
@@ -86,9 +91,9 @@ __global__ void __launch_bounds__(Roles<Width, Step, Sums>::kThreads, 1)
   const int thread = static_cast<int>(threadIdx.x), warp = __shfl_sync(cuda::kFullWarp, thread / cuda::kWarpSize, 0);
   const int group = warp / kTileWarps;
   if (cuda::group_thread() == 0) {
-    if (group < R::kGroups) layout.input_ring(memory, group).init(kTileWarps);
+    if (group < R::kGroups) layout.input_ring(memory, group).init(1, kTileWarps);
     if (Sums && group == R::kGroups) layout.turns(memory, R::kGroups).init(kTileWarps, kTileWarps);
-    if (group == R::kProducer) layout.weight_ring(memory).init(R::kGroups * kTileWarps);
+    if (group == R::kProducer) layout.weight_ring(memory).init(1, R::kGroups * kTileWarps);
   }
   if constexpr (Sums) write_ones<T>(memory);
   cuda::launch_dependents();
@@ -108,12 +113,14 @@ __global__ void __launch_bounds__(Roles<Width, Step, Sums>::kThreads, 1)
   } else if (!Sums || group < R::kGroups) {
     cuda::grow_registers_to<R::kConsumerRegisters>();
     const auto consume = [&](auto engine) {
-      for_each_round<R::kGroups>(step.tiles, [&](int first) {
-        apply<P>(step, WarpTile<T>(step.tiles[first + group], warp % kTileWarps), engine);
+      const int next = for_each_tile(step.tiles, group, R::kGroups, [&](int tile) {
+        apply<P>(step, WarpTile<T>(step.tiles[tile], warp % kTileWarps), engine);
       });
+      if (next - group * gridDim.x < step.tiles.count()) engine.skip(step.weights);  // the first consumer has one more
     };
     const Reader<T> reader(layout.input_ring(memory, group), layout.inputs(memory, group), warp % kTileWarps);
-    const Engine<T, P, R::kChains> engine(reader, step, biases, layout.weight_ring(memory), memory + kBarrierBytes);
+    const Engine<T, P, R::kChains, R::kMayStream> engine(reader, step, biases, layout.weight_ring(memory),
+                                                         memory + kBarrierBytes);
     if constexpr (Sums) {
       consume(SummingEngine<T, P>(engine, {layout.turns(memory, R::kGroups, group), memory + layout.staged_at}));
     } else {
@@ -122,12 +129,8 @@ __global__ void __launch_bounds__(Roles<Width, Step, Sums>::kThreads, 1)
   } else if constexpr (Sums) {
     cuda::grow_registers_to<R::kSummerRegisters>();
     OutputSums<T> sums(layout.turns(memory, R::kGroups), memory + layout.staged_at);
-    sums.sum(step.output_sums, memory, [&](const auto& visit) {
-      for_each_round<R::kGroups>(step.tiles, [&](int first) {
-#pragma unroll 1
-        for (int tile = first; tile < first + R::kGroups; ++tile) visit(tile < step.tiles.count());
-      });
-    });
+    sums.sum(step.output_sums, memory,
+             [&](const auto& visit) { for_each_tile(step.tiles, 0, 1, [&](int /*tile*/) { visit(); }); });
   }
 }
 
@@ -137,7 +140,7 @@ void launch_step(const Step& step, const cuda::Queue& queue) {
   InputList inputs;
   list_inputs(step, inputs);
   const Layout layout(step, Width / kPanel, R::kGroups, Sums ? OutputSums<T>::kBytes : 0);
-  std::int64_t blocks = std::min<std::int64_t>(ceil_div(step.tiles.count(), R::kGroups), queue.multiprocessors);
+  std::int64_t blocks = std::min<std::int64_t>(step.tiles.count(), queue.multiprocessors);
   if constexpr (Sums) blocks = step.output_sums.count;
   const cuda::Grid grid{
       .blocks = blocks, .threads = R::kThreads, .shared_bytes = kHopperSharedBytes, .dependent = true};

@@ -14,9 +14,9 @@ class OutputSums {
 
   SIDELONG_DEVICE OutputSums(const Slots& turns, cuda::SharedAddress buffer) : turns_(turns), buffer_(buffer) {}
 
-  // By a consumer, once in each round.
+  // By a consumer, once for each tile.
   SIDELONG_DEVICE void stage(const PanelWords (&grad)[kPanels], const PanelWords (&input)[kPanels]) {
-    turns_.behind(1).wait_until_drained();
+    turns_.behind(1).next_lap().wait_until_empty();  // until the turn before this one is summed
 #pragma unroll
     for (int p = 0; p < kPanels; ++p) {
       stage_panel(buffer_ + p * kSlotBytes, grad[p]);
@@ -26,7 +26,7 @@ class OutputSums {
     turns_ = turns_.next_lap();
   }
 
-  // By the summing warpgroup. for_each_tile(visit) calls visit(whether it has pairs) for each that will be staged.
+  // By the summing warpgroup. for_each_tile(visit) calls visit() for each that will be staged.
   template <class ForEachTile>
   SIDELONG_DEVICE void sum(const SumParts& parts, cuda::SharedAddress memory, const ForEachTile& for_each_tile) {
     const cuda::Operand start = cuda::Operand::at(memory), staged = start + (buffer_ - memory);
@@ -39,9 +39,9 @@ class OutputSums {
         totals[p].add(staged + p * kSlotBytes, start);
       }
     };
-    for_each_tile([&](bool has_pairs) {
+    for_each_tile([&] {
       turns_.wait_until_full();
-      if (has_pairs) add_to_tiles(issue, tiles[0], tiles[1], totals[0], totals[1]);
+      add_to_tiles(issue, tiles[0], tiles[1], totals[0], totals[1]);
       turns_.empty().arrive(cuda::is_elected());
       turns_.advance();
     });

@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(SumsShape::kMostRowPanels* cuda::kGroupThreads
   extern __shared__ __align__(1024) std::byte shared[];
   const Share share(step);
   const Slots slots{cuda::shared_address(shared), stages};
-  if (threadIdx.x == 0) slots.init(share.panels * kTileWarps);
+  if (threadIdx.x == 0) slots.init(1, share.panels * kTileWarps);
   write_ones<T>(slots.barriers);
   cuda::launch_dependents();
   cuda::wait_for_previous_kernel();
