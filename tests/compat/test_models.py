@@ -128,8 +128,9 @@ def test_a_checkpointed_step_with_dropout_has_the_same_gradients(model, device, 
 @some_models("boltz", "boltzgen")
 def test_inference_with_random_numbers_that_are_zero(model, monkeypatch):
     """BoltzGen drops such rows even in inference, and Boltz 2.2.1 does not."""
-    for name in ("rand", "rand_like"):
-        monkeypatch.setattr(torch, name, lambda *a, draw=getattr(torch, name), **k: draw(*a, **k).round())
+    rand, rand_like = torch.rand, torch.rand_like
+    monkeypatch.setattr(torch, "rand", lambda *a, **k: rand(*a, **k).round())
+    monkeypatch.setattr(torch, "rand_like", lambda x: rand_like(x).round())
     check_block(model, "cpu", (9, 5), train=False)
 
 
@@ -197,6 +198,26 @@ def layer_of(path, device, *args, **kwargs):
 
 def randn(device, *shapes):
     return [torch.randn(shape, device=device) for shape in shapes]
+
+
+@needs("boltzgen")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("form", ["block", "pairs alone", "hooked"])
+def test_boltzgen_miniformer(device, form, dtype):
+    """With dropout. A hook on the multiplication has the block call its layers."""
+    mask = padding((21, 14), device)
+    pairs = mask[:, None] * mask[:, :, None]
+    s, z = randn(device, (2, 21, 64), (2, 21, 21, 128))
+    if form == "block":
+        layer = layer_of("boltzgen.model.layers.miniformer:MiniformerLayer", device, 64, 128, 4, use_s_to_z=True)
+        run, inputs, kept, passes = partial(layer, mask=mask, pair_mask=pairs), (s, z), (mask, pairs), 9
+    else:
+        layer = layer_of("boltzgen.model.layers.miniformer:MiniformerNoSeqLayer", device, 128, post_layer_norm=True)
+        run, inputs, kept, passes = partial(layer, pair_mask=pairs), (z,), (pairs,), 5 if form == "hooked" else 6
+    if form == "hooked":
+        layer.triangular.register_forward_hook(lambda *_: None)
+    check_layer("boltzgen", layer.train(), run, inputs, kept, passes, dtype)
+    assert models.calls["Miniformer multiplication"] == 1
 
 
 @needs("boltz")

@@ -129,11 +129,15 @@ def update_block(
     self: Any, s: Tensor, z: Tensor, mask: Tensor, pair_mask: Tensor, owned: bool
 ) -> tuple[Tensor, Tensor]:
     z = update_pairs(self, z, pair_mask, self.dropout, self.transition_z, owned)
+    return update_single(self, s, z, mask), z
+
+
+def update_single(block: Any, s: Tensor, z: Tensor, mask: Tensor) -> Tensor:
     with torch.autocast("cuda", enabled=False):
         s = s.float()
-        normed = self.pre_norm_s(s)
-        s = s + self.attention(s=normed, z=z, mask=mask.float(), k_in=normed)
-        return self.s_post_norm(add(transition_of(self.transition_s), s, owned=False)), z
+        normed = block.pre_norm_s(s)
+        s = s + block.attention(s=normed, z=z, mask=mask.float(), k_in=normed)
+        return block.s_post_norm(add(transition_of(block.transition_s), s, owned=False))
 
 
 pair_block, block = if_plain(_pair_block), if_plain(_block)
