@@ -78,6 +78,7 @@ def compare(model: str, whole: Whole, target: Complex, effort: Effort, settings:
             models.calls.clear()
             result.update(_time_stages(whole, lambda: _check(predict(effort)), device))
 
+        torch.cuda.empty_cache()  # what the last contender left could fragment this one's memory
         try:
             with running_as(name, model, device) as notes:
                 if warms_up:
