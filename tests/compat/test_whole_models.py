@@ -5,7 +5,8 @@ import copy
 import torch
 
 from sidelong.compat import models
-from support.models import assert_matches, installed, left_to_model
+from sidelong.compat.models import _layers
+from support.models import assert_matches, installed, left_to_model, needs
 from support.whole_models import errors, features_for, line_for, predict, seed, some_whole_models, whole_model
 
 DIFFUSERS = ("boltz", "boltz1", "boltzgen", "openfold3", "protenix")
@@ -38,6 +39,22 @@ def test_no_pair_layer_is_left_out(model):
             predict(model, "cpu", kernels=True)
     assert len(norms) > 15
     assert not norms & called
+
+
+@needs("protenix")
+def test_protenix_confidence_keeps_one_pair_tensor(monkeypatch):
+    """Its trunk's first layers make a new one, since there the caller may still hold the old."""
+    in_place, update = [], _layers.update
+
+    def spy(layer, *args, **options):
+        if layer.keywords.get("direction") == "outgoing":
+            in_place.append(options["inplace"])
+        return update(layer, *args, **options)
+
+    monkeypatch.setattr(_layers, "update", spy)
+    with installed("protenix"):
+        predict("protenix", "cpu", kernels=True)
+    assert in_place[-3:] == [False, True, True]  # the trunk's last block, then each sample's
 
 
 def boltz_step(module, features):

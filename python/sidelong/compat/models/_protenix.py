@@ -132,6 +132,15 @@ def _pair_conditioning(
     return by_bands(band, z_trunk.shape[-3], 2 * z_trunk[..., 0, :, :].numel())
 
 
+def _confidence_of_a_sample(own: Function) -> Function:
+    """With `inplace_safe` these pairs are the sample's own copy. Naming PyTorch's kernel lets them be overwritten."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return own(self, *args, **kwargs | {"triangle_multiplicative": "torch"})
+
+    return forward
+
+
 def _diffusion_transformer(
     self: Any, a: Tensor, s: Tensor, z: Tensor, *, enable_efficient_fusion: bool = False, **_: Any
 ) -> Tensor:
@@ -194,6 +203,10 @@ MODEL = Model(
         ),
         Site(f"{_TRIANGLE}.layers:OuterProductMean._opm", "6f7b94e8", wrap=openfold_outer_product),
         Site(f"{_MODULES}.diffusion:DiffusionConditioning.prepare_cache", "6acc3637", wrap=_pair_conditioning),
+        Site(f"{_MODULES}.confidence:ConfidenceHead.forward", "f0281cb7"),
+        Site(
+            f"{_MODULES}.confidence:ConfidenceHead.memory_efficient_forward", "50a17291", wrap=_confidence_of_a_sample
+        ),
         Site(f"{_MODULES}.fused_ops:dropout_add_rowwise", "0305148c"),
         Site(
             f"{_MODULES}.transformer:DiffusionTransformer.forward",
