@@ -33,28 +33,41 @@ def attend(
             gate = None if gate is None else gate.float()
             return attend(q.float(), k.float(), v.float(), biases, gate, scale).to(v.dtype)
 
-    # The rows are the longest leading axis that shares the pair bias. An added axis serves if there is none.
+    # Each view costs the host as much as a launch, and as much again in the backward pass. So none is made in vain.
+    rank = max(q.dim(), 4)
+
     def widen(x: Tensor) -> Tensor:
-        return x[(None,) * (max(q.dim(), 3) - x.dim())].unsqueeze(-4)
+        return x if x.dim() == rank else x[(None,) * (rank - x.dim())]
 
     terms = [widen(x) for x in biases if x is not None]
     masks, pairs = ([x for x in terms if (x.shape[-3:-1] == (1, 1)) == per_key] for per_key in (True, False))
     mask = threshold(reduce(torch.add, masks).float(), _ROUNDS_AWAY, -torch.inf) if masks else None
-    bias = as_pair_bias(reduce(torch.add, pairs), q) if pairs else None
-    if bias is not None and 0 not in bias.stride() and bias.stride(-1) != 1:
-        bias = bias.contiguous()  # the kernel would copy it too, but this copy is made once in a diffusion loop
-    sizes, rows = widen(q).shape, -4
-    for axis in range(-len(sizes), -4):
-        if (bias is None or bias.shape[axis] == 1) and sizes[axis] > sizes[rows]:
-            rows = axis
+    bias = reduce(torch.add, pairs) if pairs else None
+    rows = _axis_of_rows(widen(q), bias)
 
     def arrange(x: Tensor | None) -> Any:
-        return None if x is None else x.transpose(rows, -4)
+        if x is None:
+            return None
+        x = widen(x)
+        return x if rows == -4 else x.unsqueeze(-4) if rows is None else x.movedim(rows, -4)
 
+    bias = None if bias is None else as_pair_bias(arrange(bias), q)
+    if bias is not None and 0 not in bias.stride() and bias.stride(-1) != 1:
+        bias = bias.contiguous()  # the kernel would copy it too, but this copy is made once in a diffusion loop
     count("pair_attention")
-    inputs = map(arrange, (widen(q), widen(k), widen(v), bias, mask))
-    out = pair_attention(*inputs, gate=None if gate is None else arrange(widen(gate)), scale=scale, empty="mean")
-    return out.transpose(rows, -4).reshape(q.shape)
+    inputs = arrange(q), arrange(k), arrange(v), bias, arrange(mask)
+    out = pair_attention(*inputs, gate=arrange(gate), scale=scale, empty="mean")
+    out = out if rows is None or rows == -4 else out.movedim(-4, rows)
+    return out if out.dim() == q.dim() else out.reshape(q.shape)
+
+
+def _axis_of_rows(q: Tensor, bias: Tensor | None) -> int | None:
+    """The longest leading axis that shares the pair bias, or None if an axis must be added."""
+    rows = None
+    for axis in range(-4, -q.dim() - 1, -1):
+        if (bias is None or bias.shape[axis] == 1) and (rows is None or q.shape[axis] > q.shape[rows]):
+            rows = axis
+    return rows
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
