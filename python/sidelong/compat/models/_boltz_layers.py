@@ -1,15 +1,16 @@
 """The layers and blocks that Boltz-1, Boltz-2 and BoltzGen share."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from sidelong._pair_layers import Direction, transition, triangle_multiplication
-from sidelong.compat.models._attention import attend, chunk_each_sample, gated_attention, join_heads, split_heads
+from sidelong.compat.models._attention import attend, chunk_each_sample, gated_attention
 from sidelong.compat.models._layers import (
     Layer,
     add,
@@ -18,6 +19,7 @@ from sidelong.compat.models._layers import (
     bias_of,
     halves,
     is_ending_node,
+    joined,
     openfold_attention,
     update,
 )
@@ -99,17 +101,19 @@ def _pair_dropout(block: Any, rate: float, z: Tensor, columnwise: bool) -> Tenso
     return None
 
 
+def _triangle_layers(block: Any) -> Iterator[Layer]:
+    """One at a time, so that a GPU has the first to work on while the others are bound."""
+    yield _multiplication(block.tri_mul_out, "outgoing")
+    yield _multiplication(block.tri_mul_in, "incoming")
+    yield openfold_attention(block.tri_att_start)
+    yield openfold_attention(block.tri_att_end)
+
+
 def update_pairs(block: Any, z: Tensor, mask: Tensor, rate: float, feed_forward: Any, owned: bool = False) -> Tensor:
-    layers = (
-        _multiplication(block.tri_mul_out, "outgoing"),
-        _multiplication(block.tri_mul_in, "incoming"),
-        openfold_attention(block.tri_att_start),
-        openfold_attention(block.tri_att_end),
-    )
     length = real_length(mask, z)
     if (promoted := torch.promote_types(z.dtype, torch.get_default_dtype())) != z.dtype:  # by the dropout's scale
         z, owned = z.to(promoted), True
-    for layer in layers:
+    for layer in _triangle_layers(block):
         scale = _pair_dropout(block, rate, z, columnwise=is_ending_node(layer))
         z, owned = add(layer, z, mask, scale, owned=owned, length=length), True
     return add(transition_of(feed_forward), z, owned=True, length=length)
@@ -135,8 +139,10 @@ def update_block(
 def update_single(block: Any, s: Tensor, z: Tensor, mask: Tensor) -> Tensor:
     with torch.autocast("cuda", enabled=False):
         s = s.float()
-        normed = block.pre_norm_s(s)
-        s = s + block.attention(s=normed, z=z, mask=mask.float(), k_in=normed)
+        layer = block.attention
+        maps = layer.proj_q, layer.proj_k, layer.proj_v, layer.proj_g
+        projected = linear(block.pre_norm_s(s), *joined(maps)).chunk(4, -1)
+        s = s + layer.proj_o(attend_projected(layer, projected, project_bias(layer, z), key_mask_of(layer, mask), 1))
         return block.s_post_norm(add(transition_of(block.transition_s), s, owned=False))
 
 
@@ -175,12 +181,13 @@ def key_mask_of(layer: Any, mask: Tensor) -> Tensor:
 
 def attend_projected(layer: Any, projected: Sequence[Tensor], bias: Tensor, key_mask: Tensor, samples: int) -> Tensor:
     """The first axis is batch times samples, except in the bias. A batch's samples become rows that share it."""
-    q, k, v, gate = (split_heads(x, layer.num_heads).unflatten(0, (-1, samples)) for x in projected)
+    batch, heads = len(projected[0]) // samples, (layer.num_heads, layer.head_dim)
+    q, k, v, gate = (x.view(batch, samples, x.shape[1], *heads).transpose(2, 3) for x in projected)
     if getattr(layer, "use_qk_norm", False):
         q, k = layer.q_norm(q), layer.k_norm(k)
-    key_mask = key_mask.expand(len(projected[0]), -1).unflatten(0, (-1, samples))
-    out = attend(q, k, v, [bias[:, None], key_mask[:, :, None, None]], gate, in_float32=True)
-    return join_heads(out.flatten(0, 1))
+    key_mask = key_mask.expand(batch * samples, -1).view(batch, samples, 1, 1, -1)
+    out = attend(q, k, v, [bias.unsqueeze(1), key_mask], gate, in_float32=True)
+    return out.transpose(2, 3).reshape(projected[0].shape)
 
 
 def attend_samples(layer: Any, queries: Tensor, keys: Tensor, bias: Tensor, mask: Tensor, samples: int) -> Tensor:

@@ -19,6 +19,7 @@ from sidelong._linear import linear
 from sidelong._residual import residual_add, residual_norm
 from sidelong.compat.models._calls import count
 from sidelong.compat.models._diffusion import is_in_step
+from sidelong.compat.models._layers import joined
 from sidelong.compat.models._plain import if_plain
 from sidelong.compat.models._sites import Function
 
@@ -64,7 +65,7 @@ def transform(a: Tensor, s: Tensor, sublayers: Sequence[Sublayer]) -> Tensor:
     scales: list[float | Tensor] = [1.0]
     for layer, (scale, shift, gate) in zip(sublayers, _conditions(s, sublayers, a.shape[-1]), strict=True):
         b, a = residual_norm(terms, scales, weight=scale, bias=shift, eps=layer.norm.eps, sigmoid=True)
-        update = linear(layer.core(linear(b, *_join(layer.projections))), layer.output.weight, layer.output.bias)
+        update = linear(layer.core(linear(b, *joined(layer.projections))), layer.output.weight, layer.output.bias)
         terms, scales = [a, update], [1.0, gate]
     return residual_add(terms, scales, sigmoid=True)
 
@@ -75,17 +76,8 @@ def _conditions(s: Tensor, sublayers: Sequence[Sublayer], width: int) -> Iterato
     most = max(1, CONDITION_ELEMENTS // max(1, 3 * width * s.shape[:-1].numel()))
     for start in range(0, len(sublayers), most):
         group = sublayers[start : start + most]
-        weight, bias = _join([each for layer in group for each in (layer.scale, layer.shift)])
+        weight, bias = joined([each for layer in group for each in (layer.scale, layer.shift)])
         weight.view(len(group), 2 * width, -1).mul_(torch.stack([layer.norm.weight for layer in group])[:, None])
         of_norms = linear(normed, weight, bias).split(width, -1)
-        gates = linear(s, *_join([layer.gate for layer in group])).split(width, -1)
+        gates = linear(s, *joined([layer.gate for layer in group])).split(width, -1)
         yield from zip(of_norms[::2], of_norms[1::2], gates, strict=True)
-
-
-def _join(maps: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
-    """The weight and the bias of one linear map that gives the results of all."""
-    weight = torch.cat([each.weight for each in maps])
-    if all(each.bias is None for each in maps):
-        return weight, None
-    zeros = weight.new_zeros(max(each.out_features for each in maps))
-    return weight, torch.cat([zeros[: each.out_features] if each.bias is None else each.bias for each in maps])

@@ -1,5 +1,6 @@
 """Runs a model's pair layer as one of sidelong's. A `Layer` is such a function, with the model's weights bound."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,15 @@ def halves(linear: Any) -> list[tuple[Tensor, Tensor | None]]:
     """Of a linear map that is two in one."""
     biases = (None, None) if linear.bias is None else linear.bias.chunk(2)
     return list(zip(linear.weight.chunk(2), biases, strict=True))
+
+
+def joined(maps: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+    """The weight and the bias of one linear map that gives the results of all."""
+    weight = torch.cat([each.weight for each in maps])
+    if all(each.bias is None for each in maps):
+        return weight, None
+    zeros = weight.new_zeros(max(each.out_features for each in maps))
+    return weight, torch.cat([zeros[: each.out_features] if each.bias is None else each.bias for each in maps])
 
 
 def update(layer: Layer, z: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:

@@ -13,7 +13,7 @@ from sidelong._arguments import autocast_type
 from sidelong._residual import residual_add, residual_norm
 from sidelong.compat.models._boltz_layers import draw_dropout, transition_of, update_single
 from sidelong.compat.models._calls import count
-from sidelong.compat.models._layers import add
+from sidelong.compat.models._layers import add, joined
 from sidelong.compat.models._plain import if_plain
 
 
@@ -30,14 +30,13 @@ def _multiplication(self: Any, x: Tensor, mask: Tensor, *, use_kernels: bool = F
     count("Miniformer multiplication")
     dtype = autocast_type(x) or x.dtype
     # The pairs are the product's columns, so each channel comes out as one matrix.
-    weight = torch.cat([self.p_in.weight, self.g_in.weight]).expand(len(x), -1, -1)
+    weight = joined([self.p_in, self.g_in])[0].expand(len(x), -1, -1)
     projected = weight.bmm(_normed(self.norm_in, x, dtype).flatten(1, 2).mT).unflatten(-1, x.shape[1:3])
     plane_type = torch.float32 if dtype == torch.float16 else dtype  # the sums could overflow
     a_out, b_out, a_in, b_in = (_gated(projected, 1) * mask[:, None].to(plane_type)).chunk(4, 1)
     with torch.autocast(x.device.type, enabled=False):
         sums = torch.cat([a_out @ b_out.mT, a_in.mT @ b_in], 1).movedim(1, -1).contiguous()
-    weight = torch.cat([self.p_out.weight, self.g_out.weight])
-    return _gated(linear(_normed(self.norm_out, sums, dtype), weight), -1)
+    return _gated(linear(_normed(self.norm_out, sums, dtype), *joined([self.p_out, self.g_out])), -1)
 
 
 def _update_pairs(block: Any, z: Tensor, mask: Tensor) -> Tensor:
