@@ -41,6 +41,7 @@ template <int Width, int Rows = kBlockRows<Width>, class Finish, class Needs = s
     Vector sums[Rows][Width] = {};
     const float* from_a = a.data + row * a.row_step;
     const float* from_b = b.data;
+#pragma GCC unroll 4
     for (int i = 0; i < depth; ++i, from_a += a.sum_step, from_b += b.sum_step) {
       // Narrower blocks read too few cache lines for this to pay.
       if constexpr (Width > 2 && !std::is_null_pointer_v<Needs>) {
@@ -121,35 +122,54 @@ inline void write(const Window& to, const float* from, std::int64_t step, float 
   });
 }
 
-// Interleaves the first or the second halves of two vectors.
-template <int Half, std::size_t... Lane>
+// Interleaves the first or the second halves of two vectors, in units of `Unit` lanes, within each `Group` lanes.
+template <int Half, int Unit, int Group, std::size_t... Lane>
 Vector interleave(Vector a, Vector b, std::index_sequence<Lane...> /*unused*/) {
-  return __builtin_shufflevector(a, b, (Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b,
+                                 (Lane / Group * Group + Half * Group / 2 + Lane % Group / (2 * Unit) * Unit +
+                                  Lane % Unit + Lane / Unit % 2 * kLanes)...);
 }
 
-// `from` is [rows][columns] and `to` [columns][rows]; both sizes are multiples of kLanes.
-inline void transpose(const float* from, float* to, int rows, int columns) {
-  constexpr auto kEveryLane = std::make_index_sequence<kLanes>();
-  for (int row = 0; row < rows; row += kLanes) {
-    for (int column = 0; column < columns; column += kLanes) {
-      Vector block[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) block[i] = load(from + (row + i) * columns + column);
-#pragma GCC unroll 4
-      for (int round = 1; round < kLanes; round *= 2) {
-        Vector next[kLanes];
+// Transposes each square of units that lies within `Group` lanes of the rows that are `Unit` apart.
+template <int Unit, int Group>
+[[gnu::always_inline]] inline void transpose_units(Vector (&block)[kLanes]) {
+  if constexpr (Group > Unit) {
+    constexpr auto kEveryLane = std::make_index_sequence<kLanes>();
+#pragma GCC unroll 2
+    for (int round = Unit; round < Group; round *= 2) {
+      Vector next[kLanes];
 #pragma GCC unroll 8
-        for (int i = 0; i < kLanes / 2; ++i) {
-          next[2 * i] = interleave<0>(block[i], block[i + kLanes / 2], kEveryLane);
-          next[2 * i + 1] = interleave<1>(block[i], block[i + kLanes / 2], kEveryLane);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) block[i] = next[i];
+      for (int i = 0; i < kLanes / 2; ++i) {
+        const int group = i / (Group / 2) * Group, row = i % (Group / 2), to = group + row + row / Unit * Unit;
+        next[to] = interleave<0, Unit, Group>(block[group + row], block[group + row + Group / 2], kEveryLane);
+        next[to + Unit] = interleave<1, Unit, Group>(block[group + row], block[group + row + Group / 2], kEveryLane);
       }
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) store(to + (column + i) * rows + row, block[i]);
+      for (int i = 0; i < kLanes; ++i) block[i] = next[i];
     }
   }
+}
+
+// `from` is [rows][columns] and `to` [columns][rows], each with its step between rows. Both sizes are multiples of
+// kLanes.
+inline void transpose(const float* from, std::int64_t from_step, float* to, std::int64_t to_step, std::int64_t rows,
+                      std::int64_t columns) {
+  for (std::int64_t row = 0; row < rows; row += kLanes) {
+    for (std::int64_t column = 0; column < columns; column += kLanes) {
+      Vector block[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) block[i] = load(from + (row + i) * from_step + column);
+      // In two stages, since AVX2 has no one instruction that interleaves across a register's halves.
+      transpose_units<1, 4>(block);
+      transpose_units<4, kLanes>(block);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(to + (column + i) * to_step + row, block[i]);
+    }
+  }
+}
+
+inline void transpose(const float* from, float* to, int rows, int columns) {
+  transpose(from, columns, to, rows, rows, columns);
 }
 
 }  // namespace sidelong::cpu::SIDELONG_LEVEL

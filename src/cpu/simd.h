@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "core/arithmetic.h"
 #include "cpu/level.h"
@@ -32,10 +33,20 @@ inline void store(float* to, Vector x) { std::memcpy(to, &x, sizeof x); }
 // Returns `known` where `x` is NaN.
 inline Vector max(Vector x, Vector known) { return x > known ? x : known; }
 
-inline float sum_lanes(Vector x) {
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
-  return total;
+inline Bits lane_numbers() {
+  return []<unsigned... Lane>(std::integer_sequence<unsigned, Lane...>) {
+    return Bits{Lane...};
+  }(std::make_integer_sequence<unsigned, kLanes>());
+}
+
+// As a tree: a short row has only a few vectors, so a chain of additions would take most of its time.
+template <int Distance = kLanes / 2>
+float sum_lanes(Vector x) {
+  x += [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+  }(std::make_integer_sequence<int, kLanes>());
+  if constexpr (Distance > 1) return sum_lanes<Distance / 2>(x);
+  return x[0];
 }
 
 inline float max_lanes(Vector x) {

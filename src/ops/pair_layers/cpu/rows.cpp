@@ -17,32 +17,33 @@ struct Thread {
   static constexpr int member = 0;
   static constexpr int members = 1;
 
+  // `first` is always a multiple of kLanes.
   static Vector load(const Line& line, std::int64_t first) {
-    if (!line) return Vector{};
-    if (is_whole(line, first)) [[likely]] {
-      if (line.type == DataType::kFloat32) return simd::load(line.at<float>() + first);
-      if (line.type == DataType::kBFloat16) {
-        Halves halves;
-        std::memcpy(&halves, line.at<cpu::BFloat16>() + first, sizeof halves);
-        return std::bit_cast<Vector>(__builtin_convertvector(halves, simd::Bits) << 16);
-      }
+    if (first < in_vectors(line, DataType::kFloat32)) [[likely]] {
+      return simd::load(line.at<float>() + first);
     }
+    if (!line) return Vector{};
+    if (first < in_vectors(line, DataType::kBFloat16)) {
+      Halves halves;
+      std::memcpy(&halves, line.at<cpu::BFloat16>() + first, sizeof halves);
+      return std::bit_cast<Vector>(__builtin_convertvector(halves, simd::Bits) << 16);
+    }
+    if (repeats(line, first) && line.type == DataType::kFloat32) return splat(*line.at<float>());
     return load_each(line, first);
   }
 
   static void store(const Line& line, std::int64_t first, Vector x) {
-    if (!line) return;
-    if (is_whole(line, first)) [[likely]] {
-      if (line.type == DataType::kFloat32) return simd::store(line.at<float>() + first, x);
-      if (line.type == DataType::kBFloat16) {
-        const auto bits = std::bit_cast<simd::Bits>(x);
-        const simd::Bits nearest = (bits + 0x7fffU + (bits >> 16 & 1)) >> 16;
-        const auto halves = __builtin_convertvector((bits & 0x7fffffffU) > 0x7f800000U ? 0x7fc0U : nearest, Halves);
-        std::memcpy(line.at<cpu::BFloat16>() + first, &halves, sizeof halves);
-        return;
-      }
+    if (first < in_vectors(line, DataType::kFloat32)) [[likely]] {
+      return simd::store(line.at<float>() + first, x);
     }
-    store_each(line, first, x);
+    if (first < in_vectors(line, DataType::kBFloat16)) {
+      const auto bits = std::bit_cast<simd::Bits>(x);
+      const simd::Bits nearest = (bits + 0x7fffU + (bits >> 16 & 1)) >> 16;
+      const auto halves = __builtin_convertvector((bits & 0x7fffffffU) > 0x7f800000U ? 0x7fc0U : nearest, Halves);
+      std::memcpy(line.at<cpu::BFloat16>() + first, &halves, sizeof halves);
+    } else if (line) {
+      store_each(line, first, x);
+    }
   }
 
   static float element(const Line& line, std::int64_t index) {
@@ -58,13 +59,7 @@ struct Thread {
     return x;
   }
 
-  // As a tree: a row has only a few vectors, so a chain of additions would take most of its time.
-  static float sum_lanes(Vector x) {
-#pragma GCC unroll 4
-    for (unsigned distance = kLanes / 2; distance > 0; distance /= 2) x += swap_lanes(x, lane_numbers() ^ distance);
-    return x[0];
-  }
-
+  static float sum_lanes(Vector x) { return simd::sum_lanes(x); }
   static Vector splat(float x) { return simd::splat(x); }
   static Vector sigmoid(Vector x) { return simd::sigmoid(x); }
   static Vector where_positive(Vector test, Vector x) { return test <= 0 ? Vector{} : x; }
@@ -75,7 +70,7 @@ struct Thread {
   }
 
   static Vector first(std::int64_t count, Vector x) {
-    return count >= kLanes ? x : lane_numbers() < static_cast<unsigned>(count) ? x : Vector{};
+    return count >= kLanes ? x : simd::lane_numbers() < static_cast<unsigned>(count) ? x : Vector{};
   }
 
   static void prefetch(const Line& line) {
@@ -88,28 +83,22 @@ struct Thread {
  private:
   using Halves = std::uint16_t __attribute__((vector_size(kLanes * sizeof(std::uint16_t))));
 
-  static bool is_whole(const Line& line, std::int64_t first) {
-    return line.stride[0] == 1 && first + kLanes <= line.shape[0];
+  // How many of a line's elements can be moved as whole vectors of this type. It has no branch, so that the compiler
+  // takes it out of a loop, where one comparison then remains for each load or store.
+  static std::int64_t in_vectors(const Line& line, DataType type) {
+    return (line.shape[0] & -kLanes) * ((line.data != nullptr) & (line.type == type) & (line.stride[0] == 1));
   }
 
-  static simd::Bits lane_numbers() {
-    return []<unsigned... Lane>(std::integer_sequence<unsigned, Lane...>) {
-      return simd::Bits{Lane...};
-    }(std::make_integer_sequence<unsigned, kLanes>());
-  }
-
-  static Vector swap_lanes(Vector x, simd::Bits sources) {
-    Vector swapped;
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = x[sources[lane]];
-    return swapped;
+  // Whether one element fills the vector, as a dropout's scale for a whole pair does.
+  static bool repeats(const Line& line, std::int64_t first) {
+    return line.stride[0] == 0 && first + kLanes <= line.shape[0];
   }
 
   // Calls move(element, lane). The loop vectorises if the elements fill a vector and are adjacent.
   template <class Move>
   static void for_each_lane(const Line& line, std::int64_t first, const Move& move) {
     cpu::with_elements(line, line.offset(first), [&](auto* data) {
-      if (is_whole(line, first)) {
+      if (line.stride[0] == 1 && first + kLanes <= line.shape[0]) {
         for (int lane = 0; lane < kLanes; ++lane) move(data[lane], lane);
       } else {
         const std::int64_t count = std::min<std::int64_t>(kLanes, line.shape[0] - first);
@@ -119,7 +108,7 @@ struct Thread {
   }
 
   [[gnu::noinline]] static Vector load_each(Line line, std::int64_t first) {
-    if (line.stride[0] == 0 && first + kLanes <= line.shape[0]) return splat(element(line, 0));
+    if (repeats(line, first)) return splat(element(line, 0));
     float values[kLanes] = {};
     for_each_lane(line, first, [&](auto element, int lane) { values[lane] = cpu::widen(element); });
     return simd::load(values);
