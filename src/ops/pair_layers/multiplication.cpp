@@ -78,17 +78,15 @@ void tail_backward(const Plan& plan, const Strip& strip) {
   const Problem& p = plan.problem;
   const Matrix y = strip.own_columns(plan.planes.y), grad_y = strip.own_columns(plan.grad_planes.y);
   const Matrix grad_gate = strip.own_rows(plan.grad_output_gate);
-  if (plan.tail_sums_output) {
-    return strip.run(MultiplicationTailBackward{
-        strip.fused(plan.tail_sheets()), y, grad_y, grad_gate, {}, {}, strip.sums_of(p.output)});
-  }
   if (plan.is_fused()) {
-    const Matrix normed =
-        present_if(p.output.needs_sums(), strip.rows(plan.buffers.hidden, p.hidden() + plan.ones_columns));
-    const Matrix grad_update = present_if(p.output.needs_sums(), strip.blank_update().values);
+    const bool sums_later = p.output.needs_sums() && !plan.tail_sums_output;
+    const Matrix normed = present_if(sums_later, strip.rows(plan.buffers.hidden, p.hidden() + plan.ones_columns));
+    const Matrix grad_update = present_if(sums_later, strip.blank_update().values);
+    const SumParts sums = plan.tail_sums_output ? strip.sums_of(p.output) : SumParts{};
     strip.run(
-        MultiplicationTailBackward{strip.fused(plan.tail_sheets()), y, grad_y, grad_gate, normed, grad_update, {}});
-    return strip.add_output_gradient(grad_update, normed);
+        MultiplicationTailBackward{strip.fused(plan.tail_sheets()), y, grad_y, grad_gate, normed, grad_update, sums});
+    if (sums_later) strip.add_output_gradient(grad_update, normed);
+    return;
   }
   const Matrix hidden = strip.planes(plan.buffers.hidden, p.hidden());
   const Update update = make_update(plan, strip, plan.planes.y, hidden);
