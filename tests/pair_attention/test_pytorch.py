@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sidelong
 from sidelong._pair_attention_autograd import Form, Options
-from support import assert_same_bits, differentiate
+from support import assert_same_bits, cpu_threads, differentiate
 from support.pair_attention import check, make_inputs, random_grads
 
 NAMES = ["q", "k", "v", "pair_bias", "key_mask", "gate"]
@@ -50,13 +50,9 @@ def test_forward_repeats(backend):
 
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_any_number_of_cpu_threads(each_device, threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with cpu_threads(threads):
         check(full_inputs(each_device, rows=4, heads=2))
         check(full_inputs(each_device, rows=1, heads=1, queries=200))
-    finally:
-        torch.set_num_threads(before)
 
 
 def test_compiles_once_for_all_lengths(each_device):

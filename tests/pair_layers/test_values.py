@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sidelong
-from support import assert_same_bits, relay, widen
+from support import Backend, assert_same_bits, cpu_threads, relay, widen
 from support.layers import LAYERS, TRIANGLES, UPDATES, check, learnable, make_inputs, results, run
 
 THROUGH_SCORES = ("query", "key", "pair_bias")
@@ -42,6 +42,16 @@ def test_batch_with_different_padding(layer_backend, layer):
     inputs = make_inputs(layer_backend, layer, n=21, width=layer_backend.layer_width, batch=(3,))
     real = torch.arange(21, device=layer_backend.device) < torch.tensor([[21], [16], [5]], device=layer_backend.device)
     check(layer, inputs | {"mask": (real[:, :, None] & real[:, None]).float()})
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_threads_share_the_rows_of_few_planes(threads):
+    inputs = make_inputs(Backend("cpu", "", torch.float32), "incoming", n=53, width=16, batch=(1,), hidden=3)
+    with cpu_threads(threads):  # first, or a recycled workspace could hold the rows that no thread wrote
+        shared, grad = results("incoming", inputs, ["z"])
+    with cpu_threads(1):
+        alone, _ = results("incoming", inputs, ["z"], grad=grad)
+    torch.testing.assert_close(shared, alone)
 
 
 def test_relu_near_its_kink(layer_backend):

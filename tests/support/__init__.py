@@ -1,6 +1,7 @@
 """What the tests of every operation share: backends, layouts and the accuracy rules of docs/accuracy.md."""
 
 import math
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +28,16 @@ class Backend:
 
     def chance(self, probability, *shape):
         return torch.rand(shape, device=self.device) < probability
+
+
+@contextmanager
+def cpu_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def relay(tensor, order=None, offset=0, pad=0, step=1):

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "ops/pair_layers/cpu/product.h"
 #include "ops/pair_layers/float_bias.h"
 #include "ops/pair_layers/fused/steps.h"
 #include "ops/pair_layers/plan.h"
@@ -19,6 +20,7 @@ class Executor {
   virtual void run(const FloatBias& step) = 0;
   virtual void run(const FusedStep& step) = 0;
   virtual void run(const SumsStep& step) = 0;
+  virtual void run(const Product& step) = 0;
   virtual void run(const sidelong::Plan& core, Workspace workspace) = 0;
   // c = a b, by the caller's library.
   virtual void multiply(const TensorView& a, const TensorView& b, const TensorView& c) = 0;

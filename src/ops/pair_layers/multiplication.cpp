@@ -1,18 +1,18 @@
-// Triangle multiplication. The front makes a and b as planes, which are one [n, n] matrix for each channel. The library
-// multiplies each channel's two planes, and the tail turns the planes of y into the update.
+// Triangle multiplication. The front makes a and b as planes, which are one [n, n] matrix for each channel. Each
+// channel's two planes are multiplied, and the tail turns the planes of y into the update.
 #include "ops/pair_layers/strip.h"
 
 namespace sidelong::layers {
 namespace {
 
 // The planes of a band as a batch of [rows, columns] matrices, one for each channel and entry, or their transposes.
-TensorView as_batch(const Plan& plan, const Matrix& planes, const Band& band, bool transpose = false) {
+Strided<3> as_batch(const Matrix& planes, const Band& band, bool transpose = false) {
   Strided<3> batch{planes.data,
                    planes.type,
                    {planes.shape[0] * band.batch, band.rows, band.columns},
                    {band.rows * band.columns, band.columns, 1}};
   if (transpose) std::swap(batch.shape[1], batch.shape[2]), std::swap(batch.stride[1], batch.stride[2]);
-  return view_of(batch, plan.problem.device);
+  return batch;
 }
 
 // The last band may be shorter than the room for it.
@@ -66,7 +66,7 @@ void forward(const Plan& plan, Executor& executor) {
     const Band band = plan.band_at(row);
     const Matrix a = for_band(plan.planes.a, band), y = for_band(plan.planes.y, band);
     front(plan, executor, band, a, is_one_band ? b : Matrix{});
-    executor.multiply(as_batch(plan, a, band), as_batch(plan, b, whole, true), as_batch(plan, y, band));
+    multiply_batches(plan, executor, as_batch(a, band), as_batch(b, whole, true), as_batch(y, band));
     for_each_strip(plan, executor, band, [&](const Strip& strip) {
       if (plan.is_fused()) return strip.run(MultiplicationTail{strip.fused(plan.tail_sheets()), strip.own_columns(y)});
       strip.finish(make_update(plan, strip, y, strip.planes(plan.buffers.hidden, plan.problem.hidden())));
@@ -122,9 +122,8 @@ void backward(const Plan& plan, Executor& executor) {
   const Planes &saved = plan.planes, &grads = plan.grad_planes;
   for_each_strip(plan, executor, whole, [&](const Strip& strip) { tail_backward(plan, strip); });
   if (!plan.problem.needs_input_gradients()) return;
-  executor.multiply(as_batch(plan, grads.y, whole), as_batch(plan, saved.b, whole), as_batch(plan, grads.a, whole));
-  executor.multiply(as_batch(plan, grads.y, whole, true), as_batch(plan, saved.a, whole),
-                    as_batch(plan, grads.b, whole));
+  multiply_batches(plan, executor, as_batch(grads.y, whole), as_batch(saved.b, whole), as_batch(grads.a, whole));
+  multiply_batches(plan, executor, as_batch(grads.y, whole, true), as_batch(saved.a, whole), as_batch(grads.b, whole));
   for_each_strip(plan, executor, whole, [&](const Strip& strip) { front_backward(plan, strip); });
 }
 

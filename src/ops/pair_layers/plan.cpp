@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/even_part.h"
 #include "cpu/parallel.h"
 #include "cuda/rows/alignment.h"
 #include "ops/pair_layers/attention_core.h"
+#include "ops/pair_layers/cpu/product.h"
 #include "ops/pair_layers/float_bias.h"
 #include "ops/pair_layers/fused/fits.h"
 #include "ops/pair_layers/sm90/sums.h"
@@ -18,7 +20,7 @@ constexpr int kBandsInPlace = 8;
 // Out of place, bands only keep a large input's workspace in check. Each band reads all of b, or of the bias, again.
 constexpr int kMostBandRows = 1024;
 
-// A CPU's strip should stay in L2, yet be long enough for the library's packing of the weights not to matter. Its
+// A CPU's strip should stay in L2, yet be long enough for each product's packing of the weights not to matter. Its
 // planes' stride must not be a power of two, or a column of them would fall into one set of the cache.
 constexpr int kCpuStripPairs = 576;
 // A GPU's is as long as its temporaries allow, since each strip costs launches and the sums' parts. In place, they are
@@ -27,12 +29,6 @@ constexpr std::int64_t kGpuStripBytes = std::int64_t{768} << 20;
 constexpr std::int64_t kFewestGpuStripPairs = 1 << 13;
 constexpr int kShareInPlace = 5;
 constexpr int kStripMultiple = kPlaneMultiple * kPlaneMultiple;
-
-// `count` in the fewest equal parts of at most `most`, each a multiple of `multiple`.
-std::int64_t even_part(std::int64_t count, std::int64_t most, int multiple) {
-  const std::int64_t parts = std::max<std::int64_t>(1, (count + most - 1) / most);
-  return round_up(std::max<std::int64_t>(1, (count + parts - 1) / parts), multiple);
-}
 
 // The size of a strip that has all the pairs. It is never 0.
 std::int64_t one_strip(const Problem& p) {
@@ -78,7 +74,8 @@ void lay_out_strip_buffers(Plan& plan, std::int64_t pairs) {
   if (!plan.is_fused()) {
     for (std::size_t& grad : buffers.grads) grad = channels(p.grad_z ? p.width() : 0);
   }
-  if (plan.has_own_sums()) return;
+  if (plan.has_own_product()) buffers.product = take(Product::kRoom * sizeof(float));
+  if (plan.has_own_sums() || plan.has_own_product()) return;
   buffers.partial = take(std::max(p.input.sums.count(), p.output.sums.count()) * size_of(plan.partial_type));
 }
 

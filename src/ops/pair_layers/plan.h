@@ -16,6 +16,7 @@ struct StripBuffers {
   std::size_t update;     // what the output stack makes, or its gradient
   std::size_t grads[2];   // parts of the gradient of n
   std::size_t partial;    // the strip's part of a stack's sums
+  std::size_t product;    // a Product's room
 };
 
 struct Plan {
@@ -65,6 +66,10 @@ struct Plan {
   }
   // Whether sm90/sums.h makes the stacks' sums, in place of the library.
   bool has_own_sums() const { return family == Family::kSm90; }
+  // Whether cpu/product.h does all the products, in place of the library. The baseline level has too narrow vectors.
+  bool has_own_product() const {
+    return (family == Family::kAvx2 || family == Family::kAvx512) && problem.product_type == DataType::kFloat32;
+  }
 
   // The band that starts at a row.
   Band band_at(std::int64_t first_row) const;

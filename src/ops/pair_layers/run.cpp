@@ -20,6 +20,9 @@ class Launcher final : public Executor {
   void run(const SumsStep& step) override {
     std::visit([&](const auto& each) { launch_on_gpu(each); }, step);
   }
+  void run(const Product& step) override {
+    target_.run([&]<Family Level>() { multiply_on_cpu<Level>(step); }, [](const auto& /*queue*/) {});
+  }
   void run(const sidelong::Plan& core, Workspace workspace) override { core.run(workspace); }
   void multiply(const TensorView& a, const TensorView& b, const TensorView& c) override {
     target_.context().matrix_product(a, b, c);
@@ -48,6 +51,7 @@ class Lister final : public Executor {
   void run(const Step& step) override { names.emplace_back(name_in(step)); }
   void run(const Pack& step) override { names.emplace_back(step.kName); }
   void run(const FloatBias& step) override { names.emplace_back(step.name()); }
+  void run(const Product& step) override { names.emplace_back(step.kName); }
   void run(const SumsStep& step) override { names.emplace_back(name_in(step)); }
   void run(const FusedStep& step) override {
     const Problem& p = plan_.problem;

@@ -11,9 +11,21 @@ Matrix second_grad(std::initializer_list<Strip::Source> sources) {
   return sources.size() > 1 ? std::data(sources)[1].grad : Matrix{};
 }
 
+Matrix matrix_at(const Strided<3>& batch, std::int64_t entry) {
+  return {element_address(batch, batch.offset(entry)),
+          batch.type,
+          {batch.shape[1], batch.shape[2]},
+          {batch.stride[1], batch.stride[2]}};
+}
+
+float* product_room(const Plan& plan, int worker) {
+  return reinterpret_cast<float*>(plan.scratch + worker * plan.worker_bytes + plan.buffers.product);
+}
+
 }  // namespace
 
 void Strip::multiply(const Matrix& a, const Matrix& b, const Matrix& c) const {
+  if (plan_.has_own_product()) return executor_.run(Product{a, b, c, false, product_room(plan_, worker_)});
   const Device device = plan_.problem.device;
   executor_.multiply(view_of(a, device), view_of(b, device), view_of(c, device));
 }
@@ -74,6 +86,9 @@ void Strip::add_to_sums(const Stack& stack, Span span, std::int64_t first_column
                         const Matrix& input) const {
   const Matrix own = rows_of(stack.sums, worker_ * stack.rows, stack.rows);
   const Matrix sums = columns_of(stack.rows_for(span, own), first_column, input.shape[1]);
+  if (plan_.has_own_product()) {
+    return executor_.run(Product{transposed(grad), input, sums, !is_first_, product_room(plan_, worker_)});
+  }
   if (is_first_ && plan_.partial_type == sums.type) return multiply(transposed(grad), input, sums);
   const Matrix partial{address(plan_.buffers.partial),
                        plan_.partial_type,
@@ -189,6 +204,22 @@ void for_each_strip(const Plan& plan, Executor& executor, const Band& band,
     for (std::int64_t first = worker * size; first < band.pairs(); first += workers * size) {
       const Pairs pairs(plan.problem.z, band, start(first), start(first + size) - start(first));
       visit(Strip(plan, executor, band, pairs, worker, first == worker * size));
+    }
+  });
+}
+
+void multiply_batches(const Plan& plan, Executor& executor, const Strided<3>& a, const Strided<3>& b,
+                      const Strided<3>& c) {
+  const Device device = plan.problem.device;
+  if (!plan.has_own_product()) return executor.multiply(view_of(a, device), view_of(b, device), view_of(c, device));
+  // Each worker takes an equal share of all the rows, so there may be fewer matrices than workers.
+  const std::int64_t rows = c.shape[1], all_rows = c.shape[0] * rows, share = ceil_div(all_rows, plan.workers);
+  executor.share(plan.workers, [&](int worker) {
+    for (std::int64_t row = worker * share, end = std::min(row + share, all_rows); row < end;) {
+      const std::int64_t entry = row / rows, first = row % rows, count = std::min(rows - first, end - row);
+      const auto own = [&](const Strided<3>& batch) { return rows_of(matrix_at(batch, entry), first, count); };
+      executor.run(Product{own(a), matrix_at(b, entry), own(c), false, product_room(plan, worker)});
+      row += count;
     }
   });
 }

@@ -88,4 +88,8 @@ class Strip {
 void for_each_strip(const Plan& plan, Executor& executor, const Band& band,
                     const std::function<void(const Strip&)>& visit);
 
+// c = a b for each matrix of a batch, on all the threads.
+void multiply_batches(const Plan& plan, Executor& executor, const Strided<3>& a, const Strided<3>& b,
+                      const Strided<3>& c);
+
 }  // namespace sidelong::layers
