@@ -20,7 +20,7 @@ def fused_kernels(layer, width):
         own = {f"multiplication_{end}{which}" for end in ("front", "tail") for which in ("", "_backward")}
         return own | ({"project_backward"} if width > 128 else set())
     own = {f"{layer}_transition", f"{layer}_transition_backward"}
-    return own | ({"project_output", "project_backward"} if width > 128 else set())
+    return own | ({"project_backward"} if width > 128 else set())
 
 
 CPU = Backend("cpu", "", torch.bfloat16)
@@ -79,6 +79,9 @@ def test_other_calls_take_the_row_kernels(layer, capability, sizes):
         ("ending", 256, {"hidden": 1024, "heads": 32}),
         ("bias", 128, {"heads": 19}),
         ("relu", 128, {"hidden": 64}),
+        ("relu", 256, {"hidden": 64}),
+        ("swiglu", 256, {"hidden": 192}),
+        ("starting", 128, {"hidden": 64, "heads": 2}),
     ],
 )
 def test_kernel_for_names_what_runs(gpu, layer, width, sizes):

@@ -21,6 +21,11 @@ SIDELONG_DEVICE void signal_group(int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads) : "memory");
 }
 
+// The threads of one warpgroup meet at such a barrier.
+SIDELONG_DEVICE void sync_group(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kGroupThreads) : "memory");
+}
+
 // Moves registers between the warpgroups of a block: one gives, the others take.
 template <int Count>
 SIDELONG_DEVICE void grow_registers_to() {

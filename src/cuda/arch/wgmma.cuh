@@ -60,6 +60,7 @@ struct Instructions;
   template <>                                                                                        \
   struct Instructions<T, Columns> {                                                                  \
     using FromShared = gmma::MMA_64x##Columns##x16_F32##Types##_SS<Major::K, Major::K>;              \
+    using FromSharedPlain = gmma::MMA_64x##Columns##x16_F32##Types##_SS<Major::K, Major::MN>;        \
     using FromSharedTransposed = gmma::MMA_64x##Columns##x16_F32##Types##_SS<Major::MN, Major::MN>;  \
     using FromRegisters = gmma::MMA_64x##Columns##x16_F32##Types##_RS<Major::K, Major::MN>;          \
     using FromRegistersTransposed = gmma::MMA_64x##Columns##x16_F32##Types##_RS<Major::K, Major::K>; \
@@ -95,6 +96,13 @@ template <class T, int N>
 SIDELONG_DEVICE void wgmma(float (&sum)[N], bool accumulate, const std::uint32_t* a, std::uint64_t b) {
   detail::issue<typename detail::Instructions<T, 2 * N>::FromRegisters>(sum, accumulate, std::make_index_sequence<N>(),
                                                                         a[0], a[1], a[2], a[3], b);
+}
+
+// sum += a b, for descriptors of [64][16] and [16][2 N] tiles.
+template <class T, int N>
+SIDELONG_DEVICE void wgmma_plain(float (&sum)[N], std::uint64_t a, std::uint64_t b) {
+  detail::issue<typename detail::Instructions<T, 2 * N>::FromSharedPlain>(sum, true, std::make_index_sequence<N>(), a,
+                                                                          b);
 }
 
 // sum += a^T b, for descriptors of [16][64] and [16][2 N] tiles.

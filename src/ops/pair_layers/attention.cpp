@@ -45,9 +45,7 @@ void front_backward(const Plan& plan, const Strip& strip, const Matrix& grad_pro
 void tail(const Plan& plan, const Strip& strip) {
   const Matrix attended = strip.own_rows(plan.attention.attended);
   if (!plan.is_fused()) return strip.finish(strip.project_hidden(attended));
-  ProjectOutput step{strip.fused(plan.tail_sheets()), attended};
-  step.mask = {};  // it hides keys, and no update
-  strip.run(step);
+  strip.run(ProjectOutput{strip.fused(plan.tail_sheets()), attended});
 }
 
 void add_gate(AttentionTailBackward& step, const Plan& plan, const Strip& strip) {

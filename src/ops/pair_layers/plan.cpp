@@ -35,18 +35,11 @@ std::int64_t one_strip(const Problem& p) {
   return round_up(std::max<std::int64_t>(whole_band(p).pairs(), 1), kStripMultiple);
 }
 
-// Most fused forward passes keep all their temporaries in registers.
-bool needs_strip_buffers(const Plan& plan) {
-  const Problem& p = plan.problem;
-  if (plan.is_float_bias) return false;
-  return !plan.is_fused() || p.is_backward || (p.kind == Kind::kTransition && !fits_in_registers(p));
-}
-
 // Sets `buffers` and `worker_bytes`, for strips of so many pairs.
 void lay_out_strip_buffers(Plan& plan, std::int64_t pairs) {
   const Problem& p = plan.problem;
   plan.worker_bytes = 0;
-  if (!needs_strip_buffers(plan)) return;
+  if (plan.is_float_bias || (plan.is_fused() && !p.is_backward)) return;  // these keep their temporaries on the chip
   const auto take = [&](std::int64_t bytes) {
     return std::exchange(plan.worker_bytes, plan.worker_bytes + round_up(bytes, kWorkspaceAlignment));
   };
@@ -57,7 +50,6 @@ void lay_out_strip_buffers(Plan& plan, std::int64_t pairs) {
   StripBuffers& buffers = plan.buffers;
   const bool sums_as_it_goes = plan.tail_sums_output || (plan.has_gated_sums && p.kind == Kind::kTransition);
   buffers.hidden = channels(is_attention || sums_as_it_goes ? 0 : p.hidden() + plan.ones_columns);
-  if (plan.is_fused() && !p.is_backward) return;
   buffers.update = channels(plan.tail_sums_output ? 0 : p.output.rows);
   // A triangle layer's fused tail is done before its front starts, so they share their room. But the library takes the
   // ones for attention's output bias from `normed`.

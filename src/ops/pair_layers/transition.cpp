@@ -7,10 +7,7 @@ namespace {
 
 template <bool Gated>
 void fused_forward(const Plan& plan, const Strip& strip) {
-  const Problem& p = plan.problem;
-  const Matrix activated = present_if(!fits_in_registers(p), strip.rows(plan.buffers.hidden, p.hidden()));
-  strip.run(TransitionForward<Gated>{strip.fused(plan.front_sheets()), activated});
-  if (!fits_in_registers(p)) strip.run(ProjectOutput{strip.fused(plan.tail_sheets()), activated});
+  strip.run(TransitionForward<Gated>{strip.fused(plan.front_sheets())});
 }
 
 template <bool Gated>

@@ -22,7 +22,7 @@ from sidelong._cli.bench.report import Report
 
 DIM, BIAS_HEADS, DROPOUT = 32, 16, 0.25
 REAL_SHARE, PADDED_SHARE = 0.9, 0.75  # of the tokens; the rest are padding
-SCORES_AT_ONCE = 1 << 27  # of the reference
+ELEMENTS_AT_ONCE = 1 << 27  # of the reference's scores, or of its transition's input
 
 KINDS: dict[str, Callable[[int], torch.nn.Module]] = {
     "outgoing": partial(nn.TriangleMultiplication, direction="outgoing"),
@@ -57,15 +57,20 @@ def run(options: argparse.Namespace) -> None:
 
 
 def exact_results(workload: Workload, z: Tensor, grad: Tensor | None) -> list[Tensor]:
-    """In float32, with attention a few rows at a time, and checkpoints, so that it fits where the contenders do."""
+    """In float32, by rows where it can be, and with checkpoints, so that it fits where the contenders do."""
     checkpoint = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
 
     def by_rows(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
-        rows = max(1, SCORES_AT_ONCE // bias.numel())
+        rows = max(1, ELEMENTS_AT_ONCE // bias.numel())
         parts = zip(*(x.split(rows, 1) for x in (q, k, v, mask)), strict=True)
         return torch.cat([checkpoint(eager.pair_attention, q, k, v, bias, mask) for q, k, v, mask in parts], 1)
 
-    plain = eager_layers.PLAIN | {nn.TriangleAttention: partial(eager_layers.attention, core=by_rows)}
+    def transition(z: Tensor, **weights: Any) -> Tensor:
+        parts = z.split(max(1, ELEMENTS_AT_ONCE // z[:, 0].numel()), 1)
+        return torch.cat([checkpoint(eager_layers.transition, part, **weights) for part in parts], 1)
+
+    attention = partial(eager_layers.attention, core=by_rows)
+    plain = eager_layers.PLAIN | {nn.TriangleAttention: attention, nn.Transition: transition}
     contender = layer_peers.eager(workload, {kind: partial(checkpoint, each) for kind, each in plain.items()})
     wide = z.detach().float().requires_grad_()
     with torch.set_grad_enabled(grad is not None):

@@ -13,6 +13,20 @@ SIDELONG_DEVICE float element_or(const Line& line, int index, float absent) {
   return line ? cuda::load(line, line.offset(index)) : absent;
 }
 
+// Sets x[i] to the element at offset(i), for the first `count`. The kernel's time is that of its waits for memory, and
+// with one branch on the type these loads make one.
+template <class Tensor, class Offset>
+SIDELONG_DEVICE void gather(float (&x)[kOctet], int count, const Tensor& from, const Offset& offset) {
+  if (!from || count <= 0) return;
+  cuda::with_float_type(from.type, [&]<class E>() {
+    E elements[kOctet];
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) elements[i] = static_cast<const E*>(from.data)[offset(i < count ? i : 0)];
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) x[i] = i < count ? static_cast<float>(elements[i]) : x[i];
+  });
+}
+
 // A sheet is 64 lines of 128 bytes: a line for each input, with its 64 outputs. Chunk c of line k lies at c ^ (k % 8),
 // which is the swizzle that wgmma reads, and which spares ldmatrix its bank conflicts. A thread writes one chunk.
 template <class T>
@@ -24,15 +38,18 @@ SIDELONG_DEVICE void pack_sheet(const Pack& step, int index) {
   const int input = (source.first_input + line / kUnit) * kUnit + channel(line);
   const int unit = chunk * kOctet < kUnit ? source.outputs[0] : source.outputs[1];
   const Projection& projection = stack.projection_at(source.is_transposed ? input : unit * kUnit);
-  float values[kOctet];
+  const auto output = [&](int i) { return unit * kUnit + channel(chunk * kOctet + i); };
+  const auto row = [&](int i) { return source.is_transposed ? input : output(i); };
+  const auto column = [&](int i) { return source.is_transposed ? output(i) : input; };
+  int count = 0;  // of the chunk's elements that the stack has; their rows ascend
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    const int output = unit * kUnit + channel(chunk * kOctet + i);
-    const int row = source.is_transposed ? input : output, column = source.is_transposed ? output : input;
-    const Matrix& weight = projection.weight;
-    values[i] = row < stack.rows ? cuda::load(weight, weight.offset(row - projection.first_row, column)) : 0;
-    values[i] *= element_or(stack.norm.weight, column, 1);
-  }
+  for (int i = 0; i < kOctet; ++i) count += row(i) < stack.rows ? 1 : 0;
+  const Matrix& weight = projection.weight;
+  float values[kOctet] = {}, gains[kOctet] = {1, 1, 1, 1, 1, 1, 1, 1};
+  gather(values, count, weight, [&](int i) { return weight.offset(row(i) - projection.first_row, column(i)); });
+  gather(gains, count, stack.norm.weight, [&](int i) { return stack.norm.weight.offset(column(i)); });
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) values[i] *= gains[i];
   auto* sheet = reinterpret_cast<uint4*>(step.packed.data + static_cast<std::size_t>(index) * kSheetBytes);
   const auto word = [&](int i) { return cuda::pack<T>(values[2 * i], values[2 * i + 1]); };
   sheet[line * kChunksPerLine + (chunk ^ line % kChunksPerLine)] = {word(0), word(1), word(2), word(3)};
@@ -45,9 +62,13 @@ SIDELONG_DEVICE void fold_bias(const Stack& stack, int row) {
     const Projection& projection = stack.projection_at(row);
     const int own_row = row - static_cast<int>(projection.first_row);
     const Line weights = row_of(projection.weight, own_row);
-    for (int c = cuda::lane(); stack.norm.bias && c < stack.width; c += cuda::kWarpSize) {
-      bias += element_or(weights, c, 0) * element_or(stack.norm.bias, c, 0);
-    }
+    const int count = stack.norm.bias ? static_cast<int>(stack.width) / cuda::kWarpSize : 0;  // a norm has up to 256
+    const auto column = [](int i) { return i * cuda::kWarpSize + cuda::lane(); };
+    float values[kOctet] = {}, shifts[kOctet] = {};
+    gather(values, count, weights, [&](int i) { return weights.offset(column(i)); });
+    gather(shifts, count, stack.norm.bias, [&](int i) { return stack.norm.bias.offset(column(i)); });
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) bias += values[i] * shifts[i];
     bias = cuda::sum_across(bias, cuda::kWarpSize) + element_or(projection.bias, own_row, 0);
   } else if (const auto from_end = static_cast<int>(stack.bias.shape[0]) - row;
              from_end <= stack.late_weight.shape[0]) {

@@ -1,4 +1,5 @@
-// The two fused kernels that several layers have, for one tile. Each sums over the channels of matrices in memory.
+// Attention's tail, and the backward pass of a front that several layers have, for one tile. Each sums over the
+// channels of matrices in memory.
 #pragma once
 
 #include "ops/pair_layers/fused/stages.cuh"
@@ -12,7 +13,7 @@ constexpr void list_inputs(const ProjectOutput& step, List& list) {
 
 template <int P, class T, class Engine>
 SIDELONG_DEVICE void apply(const ProjectOutput& step, const WarpTile<T>& tile, Engine& engine) {
-  const UpdateScale<T> scale(step, tile, step.mask);
+  const UpdateScale<T> scale(step, tile);
   PanelSums update[P];
   start_update(update, engine);
   add_product(update, tile, step.input, engine);

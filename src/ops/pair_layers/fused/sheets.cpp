@@ -91,7 +91,6 @@ void list_attention(const Problem& p, Lister& list) {
 }
 
 void list_transition(const Problem& p, Lister& list) {
-  const bool in_registers = fits_in_registers(p);
   for (int c = 0; c < p.hidden(); c += kPanel) {
     if (p.is_backward) list.hidden_gradient(c);
     if (p.input.count > kHiddenGate) {
@@ -100,12 +99,11 @@ void list_transition(const Problem& p, Lister& list) {
     } else {
       list.project(c);
     }
-    if (!p.is_backward && in_registers) list.add_to_output(c);
+    if (!p.is_backward) list.add_to_output(c);
   }
   list.end_front();
-  for (int c = 0; !p.is_backward && !in_registers && c < p.hidden(); c += kPanel) list.add_to_output(c);
   list.end_tail();
-  if (!in_registers) list.gradient_of_z();
+  if (!fits_in_registers(p)) list.gradient_of_z();
 }
 
 void list_slices(const Problem& p, Lister& list) {

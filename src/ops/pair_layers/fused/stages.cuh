@@ -20,6 +20,8 @@
 //
 // It may fetch those long before. So each kernel has a `list_inputs`, which must name them in the order of the reads.
 //
+// Past kWidestInRegisters, the transition gives set_aside(inputs[P]) the inputs of all of a tile's `multiply`.
+//
 // If it has kSumsOutput, a tail's backward pass calls add_to_output_sums(grad[P], input[P]) once for each tile.
 #pragma once
 

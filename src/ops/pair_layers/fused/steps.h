@@ -15,8 +15,8 @@ namespace sidelong::layers {
 
 inline constexpr int kMostFusedHeads = kUnit;
 inline constexpr int kMostFusedHidden = 1024;
-// Up to this width, a thread's registers hold a kernel's input, a panel of its projections, and what those add up to:
-// the transition's output, or the gradient of z. Past it, ProjectOutput or ProjectBackward does that last part.
+// Up to this width, a thread's registers hold a kernel's input, a panel of its projections, and what those add up to.
+// Past it, ProjectBackward makes the gradient of z, and the transition has half of its input in shared memory.
 inline constexpr int kWidestInRegisters = 128;
 inline bool fits_in_registers(const Problem& problem) { return problem.width() <= kWidestInRegisters; }
 
@@ -91,7 +91,6 @@ struct AttentionTailBackward : Fused {
 template <bool Gated>
 struct TransitionForward : Fused {
   static constexpr std::string_view kName = Gated ? "swiglu_transition" : "relu_transition";
-  Matrix activated;  // written in place of `out`, past kWidestInRegisters
 };
 
 template <bool Gated>

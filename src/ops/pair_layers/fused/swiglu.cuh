@@ -5,7 +5,6 @@
 
 namespace sidelong::layers {
 
-// A sigmoid from tanh.approx would be a few percent quicker, but has no relative accuracy where a gate is closed.
 struct Swiglu {
   float value, open, silu;
 

@@ -42,32 +42,15 @@ SIDELONG_DEVICE void activate(PanelWords& activated, const Fused& step, const No
 
 template <bool Gated, class List>
 constexpr void list_inputs(const TransitionForward<Gated>& step, List& list) {
-  list.rows(step.z);
-  if (!step.activated) list_finish(step, list);
-}
-
-// Past kWidestInRegisters it holds no sums of the output, and so has the registers for two products.
-template <int P, class T, class Engine>
-  requires(!kFitsInRegisters<P>)
-SIDELONG_DEVICE void apply(const TransitionForward<true>& step, const WarpTile<T>& tile, Engine& engine) {
-  const Normed<T, P> x(step, tile, engine, {engine.input_bias, step.input_weight_at});
-  const TileRows<T> rows = tile.rows(step.activated);
-  const auto start = [&](PanelSums& sums, int unit) {
-    start_panel(sums, engine.input_bias, unit * kUnit, step.hidden + unit * kUnit);
-  };
-  overlap_products(0, step.hidden / kUnit, x.panels, engine, start, [&](const PanelSums& sums, int unit) {
-    float activated[kUnitFloats];
-#pragma unroll
-    for (int i = 0; i < kUnitFloats; ++i) activated[i] = Swiglu(sums[i], sums[kUnitFloats + i]).activated();
-    rows.store(activated, unit * kUnit);
-  });
+  list.rows(step.z), list_finish(step, list);
 }
 
 template <int P, bool Gated, class T, class Engine>
 SIDELONG_DEVICE void apply(const TransitionForward<Gated>& step, const WarpTile<T>& tile, Engine& engine) {
   Normed<T, P> x(step, tile, engine, {engine.input_bias, step.input_weight_at});
+  if constexpr (!kFitsInRegisters<P>) engine.set_aside(x.panels);
   PanelSums update[P];
-  if constexpr (kFitsInRegisters<P>) start_update(update, engine);
+  start_update(update, engine);
 #pragma unroll 1
   for (int first = 0; first < step.hidden; first += kPanel) {
     // Given a loop of two products of one shape, CUDA 13.0's ptxas puts both operands in the same registers, even if
@@ -75,17 +58,11 @@ SIDELONG_DEVICE void apply(const TransitionForward<Gated>& step, const WarpTile<
     if constexpr (P == 1 && !Gated) copy_in_place(x.panels[0], step);
     PanelWords activated;
     activate<Gated>(activated, step, x, first, engine);
-    if constexpr (kFitsInRegisters<P>) {
-      engine.spread(update, activated);
-    } else {
-      tile.rows(step.activated).template store_words<2>(activated, first);
-    }
+    engine.spread(update, activated);
   }
-  if constexpr (kFitsInRegisters<P>) {
-    const UpdateScale<T> scale(step, tile, step.mask);
+  const UpdateScale<T> scale(step, tile, step.mask);
 #pragma unroll
-    for (int p = 0; p < P; ++p) finish_panel(step, tile, scale, update[p], p * kPanel, engine);
-  }
+  for (int p = 0; p < P; ++p) finish_panel(step, tile, scale, update[p], p * kPanel, engine);
 }
 
 // Replaces a product's values and gates by their gradients, and the gradient of its activations by their values.

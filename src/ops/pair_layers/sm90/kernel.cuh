@@ -19,26 +19,29 @@ struct Roles {
   static constexpr int kProducer = kGroups + (Sums ? 1 : 0);
   static constexpr int kThreads = (kProducer + 1) * cuda::kGroupThreads;
   static constexpr int kConsumerRegisters = kProducer == 3 ? 160 : 240, kSummerRegisters = 168;
+  // Whether it has the registers to start a product before the last ones have ended.
   static constexpr bool kChains = kProducer == 2 && Width <= kWidestInRegisters;
   // Whether the sheets can be more than shared memory holds. `hidden` decides that, and the multiplication's is fixed.
   static constexpr bool kMayStream =
       !Sums && (Width > kWidestInRegisters || !Step::kName.starts_with("multiplication"));
+  static constexpr int kPanelsAside = Width > kWidestInRegisters&& Step::kName.ends_with("transition") ? 2 : 0;
   static constexpr int kProducerRegisters = kGroups == 3 ? 32 : 24;
 };
 
-// Shared memory has the barriers, the weights' ring, each consumer's ring of inputs, any buffer for the output
-// stack's sums, and the biases.
+// Shared memory has the barriers, the weights' ring, each consumer's ring of inputs, what the consumers stage for the
+// output stack's sums or set aside, and the biases.
 struct Layout {
   int weight_slots, input_slots;
   int inputs_at, staged_at, biases_at;
 
-  // The weights stay if that leaves each consumer a few slots, and otherwise they take all but those.
+  // The weights stay if that leaves each consumer three slots. Otherwise they leave five, so that a float32 z fits.
   Layout(const Fused& step, int panels, int groups, int staged_bytes) {
     static_assert(kSlotBytes == kSheetBytes);
-    constexpr int kFewestInputs = 3, kMostInputs = 6;
+    constexpr int kFewestInputs = 3, kStreamingInputs = 5, kMostInputs = 6;
     const auto bias_bytes = static_cast<int>((step.input_bias.shape[0] + step.output_bias.shape[0]) * sizeof(float));
     const int room = (kHopperSharedBytes - kBarrierBytes - staged_bytes - bias_bytes) / kSlotBytes;
-    weight_slots = std::min(step.weights.count, room - groups * kFewestInputs) / panels;
+    const bool stays = step.weights.count + groups * kFewestInputs <= room;
+    weight_slots = (stays ? step.weights.count : room - groups * kStreamingInputs) / panels;
     input_slots = std::min(kMostInputs, (room - weight_slots * panels) / groups);
     inputs_at = kBarrierBytes + weight_slots * panels * kSheetBytes;
     staged_at = inputs_at + groups * input_slots * kSlotBytes;
@@ -119,10 +122,10 @@ __global__ void __launch_bounds__(Roles<Width, Step, Sums>::kThreads, 1)
       if (next - group * gridDim.x < step.tiles.count()) engine.skip(step.weights);  // the first consumer has one more
     };
     const Reader<T> reader(layout.input_ring(memory, group), layout.inputs(memory, group), warp % kTileWarps);
-    const Engine<T, P, R::kChains, R::kMayStream> engine(reader, step, biases, layout.weight_ring(memory),
-                                                         memory + kBarrierBytes);
+    const Engine<T, P, R> engine(reader, step, biases, layout.weight_ring(memory), memory + kBarrierBytes,
+                                 memory + layout.staged_at + group * R::kPanelsAside * kSlotBytes);
     if constexpr (Sums) {
-      consume(SummingEngine<T, P>(engine, {layout.turns(memory, R::kGroups, group), memory + layout.staged_at}));
+      consume(SummingEngine<T, P, R>(engine, {layout.turns(memory, R::kGroups, group), memory + layout.staged_at}));
     } else {
       consume(engine);
     }
@@ -139,7 +142,8 @@ void launch_step(const Step& step, const cuda::Queue& queue) {
   using R = Roles<Width, Step, Sums>;
   InputList inputs;
   list_inputs(step, inputs);
-  const Layout layout(step, Width / kPanel, R::kGroups, Sums ? OutputSums<T>::kBytes : 0);
+  const Layout layout(step, Width / kPanel, R::kGroups,
+                      Sums ? OutputSums<T>::kBytes : R::kGroups * R::kPanelsAside * kSlotBytes);
   std::int64_t blocks = std::min<std::int64_t>(step.tiles.count(), queue.multiprocessors);
   if constexpr (Sums) blocks = step.output_sums.count;
   const cuda::Grid grid{
