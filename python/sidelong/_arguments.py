@@ -1,6 +1,6 @@
 """What every operation does to its arguments before the library checks them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from numbers import Real
 from typing import NoReturn, ParamSpec, TypeVar
@@ -58,6 +58,13 @@ def check_like(
             f"{operation}: {name} must be {dtype} {list(shape)} on {device}, "
             f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
         )
+
+
+def check_broadcast(operation: str, name: str, own: Sequence[int], shape: Sequence[int], axes: str = "") -> None:
+    """For a tensor of shape `own` that the library sees only after its axes are rearranged. `axes` names `shape`."""
+    if len(own) > len(shape) or any(a != 1 and a != b for a, b in zip(own[::-1], shape[::-1], strict=False)):
+        wanted = f"{axes} = {list(shape)}" if axes else list(shape)
+        raise ValueError(f"{operation}: {name} must broadcast to {wanted}, got {list(own)}")
 
 
 def check_number(operation: str, name: str, value: object, expected: str = "a number") -> None:

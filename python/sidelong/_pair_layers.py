@@ -9,7 +9,15 @@ from torch import Tensor
 
 from sidelong import _kernels
 from sidelong._affine import Affine, Norm, split_affine
-from sidelong._arguments import are_dense, autocast_type, check_number, check_tensors, needs_grad, refuse_tensor
+from sidelong._arguments import (
+    are_dense,
+    autocast_type,
+    check_broadcast,
+    check_number,
+    check_tensors,
+    needs_grad,
+    refuse_tensor,
+)
 from sidelong._pair_attention import Empty
 from sidelong._pair_layers_autograd import AFFINES, Inputs, Options, Outputs, forward, library_arguments
 from sidelong._sharding import is_sharded
@@ -262,22 +270,15 @@ def _check_length(layer: str, length: object, z: Tensor, mask: Tensor | None, dr
         raise ValueError(f"{layer}: length must be from 0 to z's {z.shape[-2]} tokens, got {length}")
     for name, factor, shape in (("mask", mask, z.shape[:-1]), ("dropout_scale", dropout_scale, z.shape)):
         if factor is not None:
-            _broadcast_shape(layer, name, factor, shape)
-
-
-def _broadcast_shape(layer: str, name: str, factor: Tensor, shape: torch.Size) -> tuple[int, ...]:
-    """The factor's, with as many axes as `shape`."""
-    own = (1,) * (len(shape) - factor.dim()) + tuple(factor.shape)
-    if len(own) > len(shape) or any(size != 1 and size != full for size, full in zip(own, shape, strict=True)):
-        raise ValueError(f"{layer}: {name} must broadcast to {list(shape)}, got {list(factor.shape)}")
-    return own
+            check_broadcast(layer, name, factor.shape, shape)
 
 
 def _merge_batch(layer: str, name: str, factor: Tensor | None, shape: torch.Size, kept: int) -> Tensor | None:
     """For a factor that broadcasts to `shape`, whose last `kept` axes are not the batch's."""
     if factor is None:
         return None
-    own = _broadcast_shape(layer, name, factor, shape)
+    check_broadcast(layer, name, factor.shape, shape)
+    own = (1,) * kept + tuple(factor.shape)
     return factor.expand(*shape[:-kept], *own[-kept:]).flatten(0, -kept - 1)
 
 

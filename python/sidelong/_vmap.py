@@ -16,6 +16,7 @@ from sidelong import _pair_attention_autograd as pair
 from sidelong import _pair_layers_autograd as layers
 from sidelong import _residual_autograd as residual
 from sidelong import _softmax_autograd as softmax
+from sidelong._arguments import check_broadcast
 from sidelong._pair_attention import merge_batch, merge_broadcast_batch
 
 
@@ -192,9 +193,7 @@ def _residual(size: int, tensors: residual.Inputs, options: residual.Options) ->
 
     def broadcast(name: str, tensor: Tensor | None) -> Tensor | None:
         if tensor is not None:
-            own, wanted = list(tensor.shape[1:]), list(full.shape[1:])
-            if len(own) > len(wanted) or any(a not in (1, b) for a, b in zip(own[::-1], wanted[::-1], strict=False)):
-                raise ValueError(f"{operation}: {name} must broadcast to [..., hidden] = {wanted}, got {own}")
+            check_broadcast(operation, name, tensor.shape[1:], full.shape[1:], "[..., hidden]")
         return _to_broadcast(tensor, full.dim())
 
     def fold(i: int, term: Tensor) -> Tensor:
