@@ -1,24 +1,19 @@
 #include "core/rows.h"
 
+#include "core/axes.h"
+
 namespace sidelong {
 
 Rows rows_of(const TensorView& tensor, std::span<const std::int64_t> shape) {
-  const int rank = static_cast<int>(shape.size());
-  const auto stride_of = [&](int axis) {
-    const int own = axis - (rank - tensor.rank);
-    return own < 0 || tensor.shape[own] != shape[axis] ? 0 : tensor.strides[own];
-  };
-  Rows rows{.data = tensor.data, .type = tensor.type, .column_stride = stride_of(rank - 1)};
-  std::int64_t size = 1;  // of the run of axes that merge into the outer one so far
-  for (int axis = rank - 2; axis >= 0; --axis) {
-    if (shape[axis] <= 1) continue;
-    if (size > 1 && stride_of(axis) != size * rows.outer_stride) {
-      rows.inner[rows.inner_axes++] = {Divisor(size), rows.outer_stride};
-      size = 1;
-    }
-    if (size == 1) rows.outer_stride = stride_of(axis);
-    size *= shape[axis];
-  }
+  Rows rows{.data = tensor.data,
+            .type = tensor.type,
+            .column_stride = stride_along(tensor, shape, static_cast<int>(shape.size()) - 1)};
+  std::int64_t size = 1;  // of the outermost axis so far
+  for_each_leading_axis(std::array{&tensor}, shape, [&](const MergedAxis<1>& axis) {
+    if (size > 1) rows.inner[rows.inner_axes++] = {Divisor(size), rows.outer_stride};
+    size = axis.size;
+    rows.outer_stride = axis.strides[0];
+  });
   return rows;
 }
 

@@ -25,6 +25,8 @@ GENERAL = pytest.mark.reaches("norm_modulated_forward<general", "norm_modulated_
         pytest.param((4, 5, 9, 8), (5, 1, 8), id="two summed axes", marks=NARROW),
         pytest.param((2, 37, 1001), (2, 1, 1001), id="odd", marks=GENERAL),
         pytest.param((2, 3, 5000), (5000,), id="wider than a block"),
+        pytest.param((2, 2, 67, 4104), (2, 1, 67, 4104), id="long shared runs of wide rows"),
+        pytest.param((3, 4099, 64), (1, 4099, 64), id="long shared runs of short rows", marks=NARROW),
         pytest.param((3, 40_000), (40_000,), id="very wide", marks=pytest.mark.reaches("sums in the workspace")),
     ],
 )
@@ -62,7 +64,8 @@ def test_no_weight(any_backend, terms, rms, bias):
     check(inputs | ({"bias": any_backend.randn(200)} if bias else {}))
 
 
-@pytest.mark.reaches("add_modulated_forward<aligned", "add_modulated_backward<aligned")
+@pytest.mark.sanitize
+@pytest.mark.reaches("add_modulated_forward<narrow", "add_modulated_backward<narrow", unless=torch.float32)
 @pytest.mark.parametrize("mask", [(2, 1, 6, 32), (2, 6, 1, 32), (2, 6, 6, 1), (2, 1, 1, 1)])
 def test_dropout(any_backend, mask):
     inputs = {name: any_backend.randn(2, 6, 6, 32) for name in ("t0", "t1")}
@@ -75,9 +78,12 @@ def test_dropout(any_backend, mask):
 
 
 @pytest.mark.reaches("add_modulated_forward<narrow", "add_modulated_backward<narrow", unless=torch.float32)
-@pytest.mark.parametrize("gate", [(2, 5000, 128), (1, 5000, 128)])
-def test_gated_sum_of_many_rows(any_backend, gate):
-    inputs = {name: any_backend.randn(2, 5000, 128) for name in ("t0", "t1")}
+@pytest.mark.parametrize(
+    ("shape", "gate"),
+    [((2, 5000, 128), (2, 5000, 128)), ((2, 5000, 128), (1, 5000, 128)), ((2, 9, 5000), (2, 1, 5000))],
+)
+def test_large_gated_sums(any_backend, shape, gate):
+    inputs = {name: any_backend.randn(*shape) for name in ("t0", "t1")}
     check(inputs | {"g1": any_backend.randn(*gate), "sigmoid": True})
 
 

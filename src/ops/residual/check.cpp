@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/axes.h"
 #include "core/check.h"
 
 namespace sidelong::residual {
@@ -92,6 +93,27 @@ Argument check_total(const Checker& check, ResidualTerms terms, std::string_view
   return total;
 }
 
+// The axis that most of the factors repeat along, among those that vary inside it; the outermost of equals.
+Sharing find_sharing(std::span<const std::int64_t> shape, ResidualTerms terms, const Norm& norm = {}) {
+  constexpr std::size_t kFactors = kMaxTerms + 2;
+  std::array<const TensorView*, kFactors> factors = {address_of(norm.weight), address_of(norm.bias)};
+  for (std::size_t i = 0; i < terms.size(); ++i) factors.at(2 + i) = address_of(terms[i].gate);
+  std::array<bool, kFactors> varies = {};
+  Sharing best;
+  int most = 1;
+  std::int64_t period = 1;
+  for_each_leading_axis(factors, shape, [&](const MergedAxis<kFactors>& axis) {
+    int repeating = 0;
+    for (std::size_t i = 0; i < kFactors; ++i) {
+      if (axis.strides.at(i) == 0 && varies.at(i)) ++repeating;
+      if (axis.strides.at(i) != 0) varies.at(i) = true;
+    }
+    if (repeating >= most) most = repeating, best = {axis.size, period};
+    period *= axis.size;
+  });
+  return best;
+}
+
 float check_eps(const Norm& norm) {
   const float eps = check_finite(kNorm, "eps", norm.eps);
   if (eps < 0) reject(kNorm, "eps", "be 0 or more", to_string(norm.eps));
@@ -171,6 +193,7 @@ ModulatedForward check_add(ResidualTerms terms, const TensorView& total) {
   ModulatedForward p = check_terms(kAdd, terms);
   const Checker check = checker_of(kAdd, terms);
   p.total = check.rows(check_total(check, terms, "out", total));
+  if (p.is_modulated) p.sharing = find_sharing(check.shape(), terms);
   return p;
 }
 
@@ -185,6 +208,7 @@ ModulatedForward check_norm(ResidualTerms terms, const Norm& norm, const TensorV
   p.eps = check_eps(norm);
   p.rms = norm.rms;
   p.sigmoid_weight = norm.sigmoid;
+  if (p.is_modulated) p.sharing = find_sharing(check.shape(), terms, norm);
 
   const Argument total = check_total(check, terms, "total", outputs.total);
   const Argument output = check.full("normed", normed).is_writable().is_apart(outputs.total, "total");

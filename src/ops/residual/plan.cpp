@@ -5,8 +5,6 @@
 
 #include "core/check.h"
 #include "cpu/parallel.h"
-#include "cuda/rows/alignment.h"
-#include "cuda/rows/team_grid.h"
 
 namespace sidelong::residual {
 namespace {
@@ -15,7 +13,7 @@ using cuda::kMaxTeamThreads, cuda::kOctet;
 
 // Whether a row fits one block's team, and the total and those of `others` that exist have one 16-bit type.
 bool is_narrow(const Problem& p, std::initializer_list<const Rows*> others) {
-  return p.hidden <= cuda::kMaxTeamThreads * kTeamOctets * kOctet && p.total.type != DataType::kFloat32 &&
+  return fits_team(p, kTeamOctets) && p.total.type != DataType::kFloat32 &&
          std::ranges::all_of(others, [&p](const Rows* tensor) { return !*tensor || tensor->type == p.total.type; });
 }
 
@@ -110,8 +108,8 @@ bool suits_aligned_modulated(const ModulatedForward& p) {
              p.gates, [&](const Gate& gate) { return gate.tensor.column_stride == 0 || is_aligned(gate.tensor); });
 }
 
-// A stream and an update, of which only the update has a gate, all in one 16-bit type. The stream and the update may
-// have come in either order.
+// A stream and an update, of which only the update has a gate, in the types that narrow_forward.cu takes. The stream
+// and the update may have come in either order.
 bool arrange_for_narrow(ModulatedForward& p) {
   auto& terms = p.terms.list;
   if (p.terms.count == 2 && p.gates[0].tensor && !p.gates[1].tensor) {
@@ -119,9 +117,28 @@ bool arrange_for_narrow(ModulatedForward& p) {
     std::swap(p.gates[0], p.gates[1]);
   }
   const std::initializer_list<const Rows*> streams = {&terms[0].tensor, &terms[1].tensor, &p.total, &p.normed};
+  const Rows& gate = p.gates[1].tensor;
+  const bool takes_wide_gate = gate.type == DataType::kFloat32 && !p.has_norm && fits_team(p, kGatedSumOctets);
   return p.terms.count <= 2 && !p.gates[0].tensor && is_narrow(p, streams) &&
-         is_narrow(p, {&p.gates[1].tensor, &p.weight, &p.bias}) &&
+         (takes_wide_gate || is_narrow(p, {&gate, &p.weight, &p.bias})) &&
          std::ranges::all_of(streams, [](const Rows* tensor) { return cuda::is_aligned(*tensor); });
+}
+
+void order_rows(ForwardPlan& plan) {
+  constexpr int kShortestRun = 1 << 18;  // elements. What a shorter one shares stays in L2 until the next.
+  const ModulatedForward& p = plan.problem;
+  const auto [sharers, period] = p.sharing;
+  if (p.rows == 0 || period * p.hidden < kShortestRun) return;
+  const std::int64_t tiles = ceil_div(period, plan.grid.threads_y);
+  plan.order = {static_cast<unsigned>(sharers), static_cast<unsigned>(tiles), period};
+  plan.grid.blocks = p.rows / period * tiles;
+}
+
+// For each thread of a modulated call, unless the row would then not fit a block.
+int most_octets(const ForwardPlan& plan) {
+  constexpr int kShortRow = 128;  // its team would be too small to read whole cache lines at once
+  if (!plan.problem.has_norm || plan.problem.hidden <= kShortRow) return kGatedSumOctets;
+  return plan.form == Form::kNarrow ? kModulatedNormOctets : kTeamOctets;
 }
 
 // A thread spreads the cost of finding its rows over several octets, unless that would leave the GPU short of threads.
@@ -129,12 +146,14 @@ void plan_modulated_forward(ForwardPlan& plan, const Hardware& hardware) {
   ModulatedForward& p = plan.problem;
   const int octets = ceil_div(p.hidden, kOctet);
   const std::int64_t resident_threads = std::int64_t{2} * kMaxTeamThreads * hardware.multiprocessors;
-  const auto each = static_cast<int>(std::clamp<std::int64_t>(p.rows * octets / resident_threads, 1, kTeamOctets));
   if (suits_aligned_modulated(p)) plan.form = arrange_for_narrow(p) ? Form::kNarrow : Form::kAligned;
+  const auto each =
+      static_cast<int>(std::clamp<std::int64_t>(p.rows * octets / resident_threads, 1, most_octets(plan)));
   cuda::Grid& grid = plan.grid = cuda::team_grid(p.rows, ceil_div(octets, each), 1);
   grid.dependent = hardware.has_dependent_launch;
   const int kept = p.has_norm && plan.form != Form::kNarrow ? std::min(kTeamOctets, ceil_div(octets, grid.threads)) : 0;
   grid.shared_bytes = grid.threads * grid.threads_y * kept * kOctet * size_of(p.total.type);
+  order_rows(plan);
 }
 
 template <class P>
@@ -202,13 +221,7 @@ KernelNames kernels_of(const BackwardPlan& plan) {
 void run_plan(const ForwardPlan& plan, const Scratch& /*scratch*/, const Target& target) {
   if (plan.problem.rows == 0 || plan.problem.hidden == 0) return;
   target.run([&]<Family Level>() { cpu_forward<Level>(plan.problem, target.context()); },
-             [&](const auto& queue) {
-               if (plan.problem.is_modulated) {
-                 gpu_modulated_forward(plan, queue);
-               } else {
-                 gpu_forward(plan, queue);
-               }
-             });
+             [&](const auto& queue) { gpu_forward(plan, queue); });
 }
 
 void run_plan(BackwardPlan plan, const Scratch& scratch, const Target& target) {

@@ -1,7 +1,8 @@
 // Which kernels the residual takes, their launches, and where their sums go.
 #pragma once
 
-#include "cuda/grid.h"
+#include "cuda/rows/alignment.h"
+#include "cuda/rows/team_grid.h"
 #include "ops/residual/problem.h"
 #include "ops/target.h"
 
@@ -9,10 +10,18 @@ namespace sidelong::residual {
 
 // The octets of a row that each thread of a norm's team takes. In float32 they fill 128 KB a multiprocessor.
 inline constexpr int kTeamOctets = 4;
+// A modulated call has more tensors in flight, so its threads take fewer where the row allows it.
+inline constexpr int kModulatedNormOctets = 3;
+inline constexpr int kGatedSumOctets = 2;
 inline constexpr int kAddThreads = 256;
 // A block of the kernel that adds up the sums over rows has this many warps, whose lanes take four columns each.
 inline constexpr int kFinishWarps = 32;
 inline constexpr int kFinishColumns = 4 * cuda::kWarpSize;
+
+// Whether one block holds a row, with this many octets for each thread.
+inline bool fits_team(const Problem& p, int octets) {
+  return p.hidden <= cuda::kMaxTeamThreads * octets * cuda::kOctet;
+}
 
 // Of the GPU kernels.
 enum class Form : std::uint8_t {
@@ -23,12 +32,21 @@ enum class Form : std::uint8_t {
 
 std::string_view name_of(Form form);
 
+// The order in which blocks take their rows. A block takes a tile of a run (see Sharing), and the next blocks take the
+// same tile of the other sharers' runs, while L2 still holds what they share. With one sharer the rows go in order.
+struct RowOrder {
+  unsigned sharers = 1;
+  unsigned tiles = 0;  // of a run
+  std::int64_t period = 0;
+};
+
 struct ForwardPlan {
   Family family;
   ModulatedForward problem;
   WorkspaceLayout workspace{};  // always empty
   Form form = Form::kGeneral;
   cuda::Grid grid{};
+  RowOrder order{};
 };
 
 struct BackwardPlan {
@@ -62,7 +80,6 @@ void cpu_forward(const ModulatedForward& problem, const Context& context);
 template <Family Level>
 void cpu_backward(const BackwardPlan& plan, const Context& context);
 void gpu_forward(const ForwardPlan& plan, const cuda::Queue& queue);
-void gpu_modulated_forward(const ForwardPlan& plan, const cuda::Queue& queue);
 void gpu_backward(const BackwardPlan& plan, const cuda::Queue& queue);
 
 }  // namespace sidelong::residual

@@ -43,12 +43,19 @@ struct Gate {
   bool sigmoid = false;
 };
 
+// An axis along which gates, a weight or a bias repeat: `sharers` runs of `period` rows each read the same ones.
+struct Sharing {
+  std::int64_t sharers = 1;
+  std::int64_t period = 0;
+};
+
 // What a modulated call has besides. The plain kernels take only the base, as a launch pays for each byte.
 struct ModulatedForward : Forward {
   bool is_modulated = false;
   bool has_norm = false;
   bool sigmoid_weight = false;
   Gate gates[kMaxTerms];  // in the order of the terms
+  Sharing sharing;
 };
 
 // The sums over rows that the backward pass can make.

@@ -16,7 +16,8 @@ Plan forward(const residual::ModulatedForward& p, const Target& target) {
 
 Plan backward(const residual::AnyBackward& problem, Target target) {
   if (const auto* modulated = std::get_if<residual::ModulatedBackward>(&problem)) {
-    return publish(residual::plan_walk(*modulated, target.hardware()), target);
+    const auto plan = [modulated](const Hardware& on) { return residual::plan_walk(*modulated, on); };
+    return publish(target.plan_with_clusters(plan), target);
   }
   const auto& p = std::get<residual::Backward>(problem);
   return publish(target.plan_with_clusters([&](const Hardware& on) { return residual::plan_backward(p, on); }), target);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/axes.h"
 #include "core/check.h"
 #include "cpu/parallel.h"
 #include "cuda/rows/alignment.h"
@@ -16,33 +17,14 @@ using cuda::kOctet;
 // Rows. A worker's sums are in float32, and longer ones would be less accurate than PyTorch's.
 constexpr int kLongestChunk = 512;
 
-// A leading axis of the total, and each tensor's stride along it: 0 where the tensor broadcasts.
-struct Axis {
-  std::int64_t size = 1;
-  std::array<std::int64_t, kSlots> strides{};
-};
+// A leading axis of the total, with each slot's stride along it.
+using Axis = MergedAxis<kSlots>;
 
-std::int64_t stride_along(const ModulatedBackward& p, int slot, int axis) {
-  const auto& tensor = p.tensors.at(slot);
-  const int own = tensor ? axis - (static_cast<int>(p.shape.size()) - tensor->rank) : -1;
-  return !tensor || own < 0 || tensor->shape.at(own) == 1 ? 0 : tensor->strides.at(own);
-}
-
-// The innermost first, and at least one. Neighbours merge where every tensor allows it.
-std::vector<Axis> leading_axes(const ModulatedBackward& p) {
+std::vector<Axis> axes_of(const ModulatedBackward& p) {
+  std::array<const TensorView*, kSlots> tensors{};
+  std::ranges::transform(p.tensors, tensors.begin(), address_of);
   std::vector<Axis> axes;
-  for (int index = static_cast<int>(p.shape.size()) - 2; index >= 0; --index) {
-    Axis axis{p.shape.at(index)};
-    if (axis.size == 1) continue;
-    for (int slot = 0; slot < kSlots; ++slot) axis.strides.at(slot) = stride_along(p, slot, index);
-    const auto continues = [&](std::int64_t outer, std::int64_t inner) { return outer == inner * axes.back().size; };
-    if (!axes.empty() && std::ranges::equal(axis.strides, axes.back().strides, continues)) {
-      axes.back().size *= axis.size;
-    } else {
-      axes.push_back(axis);
-    }
-  }
-  if (axes.empty()) axes.emplace_back();
+  for_each_leading_axis(tensors, p.shape, [&axes](const Axis& axis) { axes.push_back(axis); });
   return axes;
 }
 
@@ -50,14 +32,16 @@ bool is_summed_along(const ModulatedBackward& p, int slot, const Axis& axis) {
   return slot >= kFirstOutput && p.tensors.at(slot) && axis.size > 1 && axis.strides.at(slot) == 0;
 }
 
-// Removes and returns the axis whose sums spare the most writes.
+// Removes and returns the axis whose sums spare the most writes, and among equals, the most reads of what is shared.
 Axis take_run(const ModulatedBackward& p, std::vector<Axis>& axes) {
   const auto spared = [&p](const Axis& axis) {
-    double share = 0;
+    double writes = 0;
+    double reads = 0;
     for (int slot = 0; slot < kSlots; ++slot) {
-      if (is_summed_along(p, slot, axis)) share += 1 - 1 / static_cast<double>(axis.size);
+      if (!p.tensors.at(slot) || axis.strides.at(slot) != 0) continue;
+      (slot >= kFirstOutput ? writes : reads) += 1 - 1 / static_cast<double>(axis.size);
     }
-    return share;
+    return std::pair{writes, reads};
   };
   const auto best = std::ranges::max_element(axes, {}, spared);
   const Axis run = *best;
@@ -155,41 +139,69 @@ void cut_for_cpu(WalkPlan& plan, const Hardware& hardware) {
   plan.sums = plan.workspace.reserve<float>(std::int64_t{hardware.threads} * walk.sums * padded_for_cpu(walk.hidden));
 }
 
-// Whether what the walk reads, and writes row by row, has one 16-bit type. The stats are always float32.
-bool has_one_narrow_type(const Walk& walk) {
-  const DataType type = walk.operands[walk.has_norm ? kTotal : kGradTotal].type;
-  for (int slot = 0; slot < kSlots; ++slot) {
+// narrow_walk.cu says what it takes.
+bool is_usual(const Walk& walk) {
+  const DataType type = stream_type(walk);
+  const auto is_stream = [&](int slot) {
     const Operand& operand = walk.operands[slot];
-    if (operand && slot != kStats && operand.sum < 0 && operand.type != type) return false;
+    return !operand || (operand.type == type && operand.sum < 0 && operand.column_stride == 1);
+  };
+  for (int t = 0; t < walk.terms; ++t) {
+    if ((t > 0 && walk.operands[kGate + t]) || !is_stream(kGradTerm + t)) return false;
   }
-  return type != DataType::kFloat32;
+  return type != DataType::kFloat32 && std::ranges::all_of(std::array{kGradTotal, kGradNormed, kTerm}, is_stream);
+}
+
+// Where a thread takes one octet, a row may take several blocks: as many as let a multiprocessor hold the most octets.
+cuda::Grid team_grid_for(const Walk& walk, Form form) {
+  const int octets = ceil_div(walk.hidden, kOctet);
+  cuda::Grid grid = cuda::team_grid(1, octets, form == Form::kGeneral ? 1 : octets);
+  const auto octets_held = [&](const cuda::Grid& each) {
+    return walk_resident_threads(form, walk.has_norm) / each.threads * std::int64_t{octets} / each.blocks_y;
+  };
+  for (int blocks = grid.blocks_y + 1; grid.blocks_y > 1 && blocks <= kPortableCluster; ++blocks) {
+    const cuda::Grid other = cuda::team_grid(1, octets, blocks, round_up(ceil_div(octets, blocks), cuda::kWarpSize));
+    if (octets_held(other) > octets_held(grid)) grid = other;
+  }
+  grid.clustered = grid.clustered && walk.has_norm;
+  return grid;
 }
 
 // With sums there are as many teams as run at once, or one for each group. With none, a team takes just enough rows to
 // pay for its start.
 void cut_for_gpu(WalkPlan& plan, const Hardware& hardware) {
-  constexpr int kChunkWithoutSums = 8;
+  constexpr int kChunkWithoutSums = 16;
+  // Larger clusters leave some multiprocessors unused, so fewer teams run at once than are counted below. Short chunks
+  // keep the second wave from doubling the time.
+  constexpr int kChunkOfLargeCluster = 64;
   constexpr int kOwnSharedBytes = 2048;  // the kernel's, and what the system keeps for a block
   Walk& walk = plan.walk;
-  const int octets = ceil_div(walk.hidden, kOctet);
-  cuda::Grid& grid = plan.grid = cuda::team_grid(1, octets, 1);
-  const std::int64_t block_sums = std::int64_t{grid.threads_y} * walk.sums * octets * kOctet;
+  cuda::Grid& grid = plan.grid = team_grid_for(walk, plan.form);
+  const int octets = plan.form == Form::kGeneral ? ceil_div(walk.hidden, kOctet) : grid.threads;
+  const std::int64_t block_sums =
+      plan.form == Form::kNarrow ? 0 : std::int64_t{grid.threads_y} * walk.sums * octets * kOctet;
   const bool fit = block_sums * size_of(DataType::kFloat32) + kOwnSharedBytes <= hardware.shared_bytes;
   grid.shared_bytes = fit ? static_cast<int>(block_sums * sizeof(float)) : 0;
-  const int resident_threads = walk_resident_threads(octets <= grid.threads && !has_one_narrow_type(walk));
-  const int resident_blocks = std::min(resident_threads / (grid.threads * grid.threads_y),
-                                       hardware.shared_bytes / (grid.shared_bytes + kOwnSharedBytes));
-  const std::int64_t resident_teams = std::int64_t{resident_blocks} * grid.threads_y * hardware.multiprocessors;
+  const int resident_blocks =
+      std::min(walk_resident_threads(plan.form, walk.has_norm) / (grid.threads * grid.threads_y),
+               hardware.shared_bytes / (grid.shared_bytes + kOwnSharedBytes));
+  const std::int64_t resident_teams =
+      std::int64_t{resident_blocks} * grid.threads_y * hardware.multiprocessors / grid.blocks_y;
+  const int chunk_with_sums = grid.clustered && grid.blocks_y > 2 ? kChunkOfLargeCluster : kLongestChunk;
   walk.chunks = std::clamp(resident_teams / walk.groups,
-                           ceil_div(walk.run, walk.sums == 0 ? kChunkWithoutSums : kLongestChunk), walk.run);
+                           ceil_div(walk.run, walk.sums == 0 ? kChunkWithoutSums : chunk_with_sums), walk.run);
   grid.blocks = ceil_div(walk.groups * walk.chunks, grid.threads_y);
   grid.dependent = hardware.has_dependent_launch;
   if (!fit) plan.sums = plan.workspace.reserve<float>(grid.blocks * block_sums);
 }
 
-bool suits_aligned_form(const WalkPlan& plan) {
+// Whether a plan can have its form, which is not the general one.
+bool suits_its_form(const WalkPlan& plan, const Hardware& hardware) {
+  constexpr int kMostBlocksInRow = 65'535;
   const Walk& walk = plan.walk;
-  std::int64_t factors = walk.run | walk.groups;  // of an address, which the kernel multiplies in 32 bits
+  const int most_blocks = walk.has_norm ? std::min(hardware.largest_cluster, kPortableCluster) : kMostBlocksInRow;
+  if (plan.form == Form::kNarrow && !is_usual(walk)) return false;  // a term's gradient has gone to the workspace
+  std::int64_t factors = 4 * walk.run | walk.groups;  // of an address, which the kernel multiplies in 32 bits
   for (int slot = 0; slot < kSlots; ++slot) {
     const Operand& operand = walk.operands[slot];
     const std::int64_t steps = operand.run_step | operand.outer_step | operand.inner_steps[0];
@@ -198,8 +210,8 @@ bool suits_aligned_form(const WalkPlan& plan) {
     if (!operand || slot == kStats || (slot >= kGate && slot < kTerm && operand.column_stride == 0)) continue;
     if (operand.column_stride != 1 || (reinterpret_cast<std::intptr_t>(operand.data) | steps) % 16 != 0) return false;
   }
-  return factors >> 32 == 0 && walk.inner_axes <= 1 && walk.hidden % kOctet == 0 &&
-         walk.hidden <= plan.grid.threads * kOctet && plan.sums == nullptr;
+  return factors >> 32 == 0 && walk.inner_axes <= 1 && walk.hidden % kOctet == 0 && plan.grid.blocks_y <= most_blocks &&
+         plan.sums == nullptr;
 }
 
 }  // namespace
@@ -211,7 +223,7 @@ WalkPlan plan_walk(const ModulatedBackward& problem, const Hardware& hardware) {
     plan_zeros(plan, p);
     return plan;
   }
-  std::vector<Axis> axes = leading_axes(p);
+  std::vector<Axis> axes = axes_of(p);
   const Axis run = take_run(p, axes);
   Walk& walk = plan.walk;
   walk.hidden = static_cast<int>(p.shape.back());
@@ -222,18 +234,28 @@ WalkPlan plan_walk(const ModulatedBackward& problem, const Hardware& hardware) {
   for (int slot = 0; slot < kSlots; ++slot) {
     const auto& tensor = p.tensors.at(slot);
     if (!tensor) continue;
+    const auto shape = slot == kStats ? shape_of(*tensor) : p.shape;
     walk.operands[slot] = {.data = tensor->data,
                            .type = tensor->type,
                            .sum = is_summed_along(p, slot, run) ? walk.sums++ : -1,
-                           .column_stride = stride_along(p, slot, static_cast<int>(p.shape.size()) - 1)};
+                           .column_stride = stride_along(*tensor, shape, static_cast<int>(shape.size()) - 1)};
     set_steps(walk.operands[slot], slot, axes, run);
   }
-  (is_gpu(plan.family) ? cut_for_gpu : cut_for_cpu)(plan, hardware);
-  for (int slot = kFirstOutput; slot < kSlots; ++slot) {
-    if (walk.operands[slot]) plan_reductions(plan, slot, axes, run);
+  const auto cut = [&](Form form) {
+    WalkPlan whole = plan;
+    whole.form = form;
+    (is_gpu(plan.family) ? cut_for_gpu : cut_for_cpu)(whole, hardware);
+    for (int slot = kFirstOutput; slot < kSlots; ++slot) {
+      if (walk.operands[slot]) plan_reductions(whole, slot, axes, run);
+    }
+    return whole;
+  };
+  // Whether a form suits depends on where the gradients go, and so on how the form cuts the run.
+  for (const Form form : {Form::kNarrow, Form::kAligned}) {
+    if (!is_gpu(plan.family) || (form == Form::kNarrow && !is_usual(walk))) continue;
+    if (WalkPlan whole = cut(form); suits_its_form(whole, hardware)) return whole;
   }
-  if (suits_aligned_form(plan)) plan.form = has_one_narrow_type(walk) ? Form::kNarrow : Form::kAligned;
-  return plan;
+  return cut(Form::kGeneral);
 }
 
 KernelNames kernels_of(const WalkPlan& plan) {
@@ -242,7 +264,9 @@ KernelNames kernels_of(const WalkPlan& plan) {
   if (!is_gpu(plan.family)) return {kernel_name(name, {name_of(plan.family)})};
   KernelNames names;
   if (plan.walk.groups > 0) {
-    names.push_back(kernel_name(name, {name_of(plan.form), plan.sums != nullptr ? "sums in the workspace" : ""}));
+    const std::string cluster = plan.grid.clustered ? "cluster of " + std::to_string(plan.grid.blocks_y) : "";
+    names.push_back(
+        kernel_name(name, {name_of(plan.form), cluster, plan.sums != nullptr ? "sums in the workspace" : ""}));
   }
   names.insert(names.end(), plan.reductions.size(), "residual_reduction");
   return names;

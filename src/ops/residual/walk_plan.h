@@ -6,12 +6,17 @@
 
 namespace sidelong::residual {
 
-// The threads that the kernel's registers leave a multiprocessor, in the aligned form and in the others.
-constexpr int walk_resident_threads(bool is_aligned_form) { return is_aligned_form ? 640 : 512; }
+// The threads that a kernel's registers leave a multiprocessor.
+constexpr int walk_resident_threads(Form form, bool has_norm) {
+  if (form == Form::kNarrow && !has_norm) return 768;
+  return form == Form::kAligned ? 640 : 512;
+}
 inline constexpr int kMaxReductionThreads = 1024;
 
 // Floats for each sum of a CPU worker, so that no two workers write one cache line.
 inline int padded_for_cpu(int hidden) { return round_up(hidden, 16); }
+
+inline DataType stream_type(const Walk& walk) { return walk.operands[walk.has_norm ? kTotal : kGradTotal].type; }
 
 struct WalkPlan {
   Family family;

@@ -1,15 +1,12 @@
-// The residual's forward pass. A thread loads an octet of every term before it uses any.
+// The residual's forward pass, for any types and layouts. narrow_forward.cu has the usual calls in 16 bits.
 //
-// Alone, the sum gives each octet a thread. With a norm a team takes a row, and keeps the rounded total in shared
-// memory until the row's moments are known; what does not fit there is read back from L2. The
-// usual case, one 16-bit type throughout, has a narrow kernel that loads the whole row at once into registers.
-#include "ops/residual/cuda/moments.cuh"
+// A plain sum gives each octet a thread, which loads that octet of every term before it uses any. With a norm or a gate
+// a team takes a row, and a thread takes its octets one after another. The rounded total waits in shared memory until
+// the row's moments are known; what does not fit there is read back from L2.
+#include "ops/residual/cuda/forward.cuh"
 
 namespace sidelong::residual {
 namespace {
-
-// More would spill at 64 registers. The full terms come first, and there are seldom more of them than this.
-constexpr int kNormTermsInFlight = 3;
 
 // Adds the terms from First on, with up to InFlight of them in registers at once.
 template <Access How, int InFlight, int First = 0>
@@ -41,132 +38,215 @@ __global__ __launch_bounds__(kAddThreads) void add_kernel(const __grid_constant_
   AnyRow<How>::of(p.total, row).store(total, column, p.hidden - column);
 }
 
-// Writes an octet of the norm from an octet of the total.
-template <Access How, class Output>
-SIDELONG_DEVICE void write_normed(const Forward& p, Standardizer standardize, Values& x, int column,
-                                  const Output& normed) {
-  const int count = p.hidden - column;
-  AnyOctet weight;
-  AnyOctet bias;
-  AnyRow<How>::of_vector(p.weight).load(weight, column, count);
-  if (p.bias) AnyRow<How>::of_vector(p.bias).load(bias, column, count);
-  weight.for_each(p.weight.type, [&](int i, float w) { x[i] = standardize(x[i]) * w; });
-  if (p.bias) bias.for_each(p.bias.type, [&](int i, float b) { x[i] += b; });
-  normed.store(x, column, count);
+template <Access How>
+SIDELONG_DEVICE RowAt<How> row_of(const Rows& tensor, std::int64_t row) {
+  return {AnyRow<Access::kAny>::of(tensor, row).data, tensor.type, tensor.column_stride};
 }
 
+// One row of a term and of its gate.
 template <Access How>
-__global__ __launch_bounds__(cuda::kMaxTeamThreads,
-                             How == Access::kAligned ? 2 : 1) void norm_kernel(const __grid_constant__ Forward p) {
-  extern __shared__ uint4 kept[];  // [kTeamOctets][1 or 2 vectors][threads]
-  const bool exists = Team::index() < p.rows;
-  const std::int64_t row = exists ? Team::index() : 0;
-  const int hidden = exists ? p.hidden : 0;
-  const int step = Team::size() * kOctet;
-  const bool wide = p.total.type == DataType::kFloat32;
-  const unsigned threads = blockDim.x * blockDim.y;
-  const auto kept_octet = [&](int index) {
-    return kept + index * (wide ? 2 : 1) * threads + threadIdx.y * blockDim.x + threadIdx.x;
+class GatedRow {
+ public:
+  struct Loaded {
+    AnyOctet term = {};
+    AnyOctet gate = {};
   };
 
+  SIDELONG_DEVICE GatedRow(const ModulatedForward& p, int t, std::int64_t row)
+      : term_(row_of<How>(p.terms.list[t].tensor, row)),
+        gate_(row_of<How>(p.gates[t].tensor, row)),
+        scale_(p.terms.list[t].scale),
+        sigmoid_(p.gates[t].sigmoid) {}
+
+  SIDELONG_DEVICE Loaded load(int column, int count) const {
+    Loaded loaded;
+    if (term_.data != nullptr) term_.load(loaded.term, column, count);
+    if (gate_.data != nullptr) gate_.load_gate(loaded.gate, column, count);
+    return loaded;
+  }
+
+  SIDELONG_DEVICE void add(const Loaded& loaded, Values& total) const {
+    if (gate_.data != nullptr) {
+      Values gate;
+      get_factors(loaded.gate, gate_.type, sigmoid_, gate);
+      loaded.term.for_each(term_.type, [&](int i, float x) { total[i] = fmaf(scale_ * gate[i], x, total[i]); });
+    } else if (term_.data != nullptr) {
+      loaded.term.for_each(term_.type, [&](int i, float x) { total[i] = fmaf(scale_, x, total[i]); });
+    }
+  }
+
+ private:
+  RowAt<How> term_;
+  RowAt<How> gate_;
+  const float& scale_;
+  const bool& sigmoid_;
+};
+
+// What row_kernel does with a row of a plain call, or of a modulated one: `sum` gives an octet of the total, and
+// the function that `norm` returns turns that into an octet of the norm.
+template <class P, Access How>
+class Row;
+
+template <Access How>
+class Row<Forward, How> {
+ public:
+  SIDELONG_DEVICE Row(const Forward& p, std::int64_t index) : p_(p), index_(index) {}
+
+  SIDELONG_DEVICE AnyRow<How> of(const Rows& tensor) const { return AnyRow<How>::of(tensor, index_); }
+
+  SIDELONG_DEVICE void sum(int column, int count, Values& x) const {
+    // More would spill at 64 registers. The full terms come first, and there are seldom more of them than this.
+    constexpr int kInFlight = 3;
+    sum_terms<How, kInFlight>(p_.terms, index_, column, count, x);
+  }
+
+  SIDELONG_DEVICE auto norm(Standardizer standardize) const {
+    return [&p = p_, standardize](int column, int count, Values& x) {
+      normalize_plain<How>(p, standardize, column, count, x);
+    };
+  }
+
+ private:
+  const Forward& p_;
+  std::int64_t index_;
+};
+
+template <Access How>
+class Row<ModulatedForward, How> {
+ public:
+  SIDELONG_DEVICE Row(const ModulatedForward& p, std::int64_t index)
+      : p_(p), index_(index), first_(p, 0, index), second_(p, 1, index) {}
+
+  SIDELONG_DEVICE RowAt<How> of(const Rows& tensor) const { return row_of<How>(tensor, index_); }
+
+  SIDELONG_DEVICE void sum(int column, int count, Values& x) const {
+    const auto from_first = first_.load(column, count);
+    const auto from_second = second_.load(column, count);
+    first_.add(from_first, x);
+    second_.add(from_second, x);
+#pragma unroll 1
+    for (int t = 2; t < p_.terms.count; ++t) {
+      const GatedRow<How> later(p_, t, index_);
+      later.add(later.load(column, count), x);
+    }
+  }
+
+  SIDELONG_DEVICE auto norm(Standardizer standardize) const {
+    return [&p = p_, standardize, weight = of(p_.weight), bias = of(p_.bias)](int column, int count, Values& x) {
+      AnyOctet weights = {};
+      AnyOctet biases = {};
+      if (p.weight) weight.load(weights, column, count);
+      if (p.bias) bias.load(biases, column, count);
+#pragma unroll
+      for (float& each : x) each = standardize(each);
+      if (p.weight) {
+        Values factors;
+        get_factors(weights, p.weight.type, p.sigmoid_weight, factors);
+#pragma unroll
+        for (int i = 0; i < kOctet; ++i) x[i] *= factors[i];
+      }
+      if (p.bias) biases.for_each(p.bias.type, [&](int i, float b) { x[i] += b; });
+    };
+  }
+
+ private:
+  const ModulatedForward& p_;
+  std::int64_t index_;
+  // Most calls have two terms, so theirs are the rows that are found once, and the loads that go out together.
+  GatedRow<How> first_, second_;
+};
+
+// A thread's place for an octet of the total in shared memory, which is [octets][1 or 2 vectors][threads].
+class KeptOctet {
+ public:
+  SIDELONG_DEVICE KeptOctet(DataType type, int index) : wide_(type == DataType::kFloat32) {
+    extern __shared__ uint4 kept[];
+    low_ = kept + index * (wide_ ? 2 : 1) * threads() + threadIdx.y * blockDim.x + threadIdx.x;
+  }
+
+  SIDELONG_DEVICE void store(const AnyOctet& octet) const {
+    const auto& w = octet.words;
+    low_[0] = {w[0], w[1], w[2], w[3]};
+    if (wide_) low_[threads()] = {w[4], w[5], w[6], w[7]};
+  }
+
+  SIDELONG_DEVICE AnyOctet load() const {
+    const uint4 low = low_[0];
+    const uint4 high = wide_ ? low_[threads()] : uint4{};
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
+
+ private:
+  SIDELONG_DEVICE static unsigned threads() { return blockDim.x * blockDim.y; }
+
+  bool wide_;
+  uint4* low_;
+};
+
+template <class P, bool HasNorm, Access How>
+__global__ __launch_bounds__(cuda::kMaxTeamThreads,
+                             How == Access::kAligned ? 2 : 1) void row_kernel(const __grid_constant__ P p,
+                                                                              const RowOrder order) {
+  const auto [index, hidden] = TeamRow::of(p, order);
+  const int start = static_cast<int>(threadIdx.x) * kOctet;
+  const int step = static_cast<int>(blockDim.x) * kOctet;
+  const Row<P, How> row(p, index);
+  const auto total = row.of(p.total);
   cuda::wait_for_previous_kernel();
+
   ThreadMoments moments;
-  const auto total = AnyRow<How>::of(p.total, row);
-  for (int column = Team::rank() * kOctet, index = 0; column < hidden; column += step, ++index) {
+#pragma unroll 1
+  for (int column = start, s = 0; column < hidden; column += step, ++s) {
     const int count = How == Access::kAligned ? kOctet : min(kOctet, hidden - column);
-    Values x;
-    sum_terms<How, kNormTermsInFlight>(p.terms, row, column, count, x);
+    Values x = {};
+    row.sum(column, count, x);
     AnyOctet octet;
     octet.set(p.total.type, x);
     total.store(octet, column, count);
-    if (const auto& w = octet.words; index < kTeamOctets) {
-      kept_octet(index)[0] = {w[0], w[1], w[2], w[3]};
-      if (wide) kept_octet(index)[threads] = {w[4], w[5], w[6], w[7]};
+    if constexpr (HasNorm) {
+      if (s < kTeamOctets) KeptOctet(p.total.type, s).store(octet);
+      octet.get(p.total.type, x);
+      moments.add(p, x, count, s == 0);
     }
-    octet.get(p.total.type, x);
-    moments.add(p, x, count, index == 0);
   }
-  const Standardizer standardize = moments.finish(p);
-
-  const auto normed = AnyRow<How>::of(p.normed, row);
-  for (int column = Team::rank() * kOctet, index = 0; column < hidden; column += step, ++index) {
-    AnyOctet octet;
-    if (index < kTeamOctets) {
-      const uint4 low = kept_octet(index)[0];
-      const uint4 high = wide ? kept_octet(index)[threads] : uint4{};
-      octet = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-    } else {
-      total.load(octet, column, hidden - column);
+  if constexpr (HasNorm) {
+    const auto normalize = row.norm(moments.finish(p, index, hidden > 0));
+    const auto normed = row.of(p.normed);
+#pragma unroll 1
+    for (int column = start, s = 0; column < hidden; column += step, ++s) {
+      const int count = hidden - column;
+      AnyOctet octet;
+      if (s < kTeamOctets) {
+        octet = KeptOctet(p.total.type, s).load();
+      } else {
+        total.load(octet, column, count);
+      }
+      Values x;
+      octet.get(p.total.type, x);
+      normalize(column, count, x);
+      normed.store(x, column, count);
     }
-    Values x;
-    octet.get(p.total.type, x);
-    write_normed<How>(p, standardize, x, column, normed);
   }
 }
 
-// For a row that fits its team, with the outputs and the first two terms in the 16-bit type T.
-template <class T>
-__global__ __launch_bounds__(cuda::kMaxTeamThreads, 2) void narrow_norm_kernel(const __grid_constant__ Forward p) {
-  using Row = cuda::TypedRow<T, Access::kAligned>;
-  const bool exists = Team::index() < p.rows;
-  const std::int64_t row = exists ? Team::index() : 0;
-  const int hidden = exists ? p.hidden : 0;
-  const Term& first = p.terms.list[0];
-  const Term& second = p.terms.list[1];
-
-  cuda::Octet<T> kept[kTeamOctets];  // the first term, then the total
-  cuda::Octet<T> added[kTeamOctets];
-  const Row first_row = Row::of(first.tensor, row);
-  const Row second_row = Row::of(second.tensor, row);
-  cuda::wait_for_previous_kernel();
-  for_each_team_octet(hidden, [&](int s, int column) {
-    first_row.load(kept[s], column);
-    second_row.load(added[s], column);
-  });
-
-  ThreadMoments moments;
-  for_each_team_octet(hidden, [&](int s, int column) {
-    Values x;
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) x[i] = fmaf(second.scale, added[s][i], first.scale * kept[s][i]);
-#pragma unroll 1
-    for (int t = 2; t < p.terms.count; ++t) {
-      const Term& term = p.terms.list[t];
-      AnyOctet octet;
-      AnyRow<Access::kAligned>::of(term.tensor, row).load(octet, column, kOctet);
-      octet.for_each(term.tensor.type, [&](int i, float value) { x[i] = fmaf(term.scale, value, x[i]); });
-    }
-    cuda::round_to_words<T>(kept[s].words, x);
-    kept[s].get(x);
-    moments.add(p, x, kOctet, s == 0);
-    kept[s].forget_conversions();
-  });
-  const Standardizer standardize = moments.finish(p);
-
-  const Row total = Row::of(p.total, row);
-  const Row normed = Row::of(p.normed, row);
-  for_each_team_octet(hidden, [&](int s, int column) {
-    total.store(kept[s], column);
-    Values x;
-    kept[s].get(x);
-    write_normed<Access::kAligned>(p, standardize, x, column, normed);
-  });
+template <Access How>
+void launch_in(const ForwardPlan& plan, const cuda::Queue& queue) {
+  const ModulatedForward& p = plan.problem;
+  if (p.is_modulated) {
+    cuda::launch(p.has_norm ? row_kernel<ModulatedForward, true, How> : row_kernel<ModulatedForward, false, How>,
+                 plan.grid, queue, p, plan.order);
+  } else if (p.has_norm) {
+    cuda::launch(row_kernel<Forward, true, How>, plan.grid, queue, p, plan.order);
+  } else {
+    cuda::launch(add_kernel<How>, plan.grid, queue, p, Divisor(ceil_div(p.hidden, kOctet)));
+  }
 }
 
 }  // namespace
 
 void gpu_forward(const ForwardPlan& plan, const cuda::Queue& queue) {
-  const Forward& p = plan.problem;
-  const bool aligned = plan.form == Form::kAligned;
-  if (!p.weight) {
-    cuda::launch(aligned ? add_kernel<Access::kAligned> : add_kernel<Access::kAny>, plan.grid, queue, p,
-                 Divisor(ceil_div(p.hidden, kOctet)));
-  } else if (plan.form == Form::kNarrow) {
-    const bool half = p.total.type == DataType::kFloat16;
-    cuda::launch(half ? narrow_norm_kernel<cuda::Half> : narrow_norm_kernel<cuda::BFloat16>, plan.grid, queue, p);
-  } else {
-    cuda::launch(aligned ? norm_kernel<Access::kAligned> : norm_kernel<Access::kAny>, plan.grid, queue, p);
-  }
+  if (plan.form == Form::kNarrow) return launch_narrow_forward(plan, queue);
+  (plan.form == Form::kAligned ? launch_in<Access::kAligned> : launch_in<Access::kAny>)(plan, queue);
 }
 
 }  // namespace sidelong::residual

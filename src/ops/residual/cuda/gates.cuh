@@ -1,9 +1,15 @@
-// What the two modulated kernels share.
+// What the kernels of modulated calls share.
 #pragma once
 
 #include "ops/residual/cuda/access.cuh"
 
 namespace sidelong::residual {
+
+// Each word of an octet whose elements are all this one.
+SIDELONG_DEVICE std::uint32_t repeated_word(const void* element, bool is_float32) {
+  return is_float32 ? *static_cast<const std::uint32_t*>(element)
+                    : *static_cast<const std::uint16_t*>(element) * 0x10001U;
+}
 
 // Unlike AnyRow's, its aligned form does not need the rows to be evenly spaced, and its type may be a constant.
 template <Access How>
@@ -26,8 +32,7 @@ struct RowAt {
       load(octet, column, count);
       return;
     }
-    const std::uint32_t word = type == DataType::kFloat32 ? *reinterpret_cast<const std::uint32_t*>(data)
-                                                          : *reinterpret_cast<const std::uint16_t*>(data) * 0x10001U;
+    const std::uint32_t word = repeated_word(data, type == DataType::kFloat32);
     octet = {{word, word, word, word, word, word, word, word}};
   }
 
@@ -39,6 +44,12 @@ SIDELONG_DEVICE void apply_sigmoid(bool holds_logits, Values& factors) {
   if (!holds_logits) return;
 #pragma unroll
   for (float& factor : factors) factor = cuda::sigmoid(factor);
+}
+
+// Takes a gradient back through the sigmoid that gave `factors`.
+SIDELONG_DEVICE void apply_sigmoid_slope(const Values& factors, Values& gradient) {
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) gradient[i] *= fmaf(-factors[i], factors[i], factors[i]);
 }
 
 // The factors that an octet of a gate or of a weight stands for.

@@ -44,15 +44,15 @@ class ThreadMoments {
     seen_ += count;
   }
 
-  // Totals the team's sums and writes the row's stats. Every thread of the block must call it.
-  SIDELONG_DEVICE Standardizer finish(const Problem& p) const {
+  // Totals the team's sums and writes the stats of a row that exists. Every thread of the block must call it.
+  SIDELONG_DEVICE Standardizer finish(const Problem& p, std::int64_t index, bool exists) const {
     const float excess = p.rms ? 0 : sum_ * cuda::fast_reciprocal(static_cast<float>(max(seen_, 1)));
     const Moments row =
         cuda::TeamReducer<Moments>(false)({static_cast<float>(seen_), center_ + excess, squares_ - sum_ * excess});
     const Standardizer result{row.mean,
                               rsqrtf(fabsf(row.squares) * cuda::fast_reciprocal(fmaxf(row.count, 1)) + p.eps)};
-    if (p.stats && Team::index() < p.rows && Team::rank() == 0) {
-      float* stats = p.stats.row<float>(Team::index());
+    if (p.stats && exists && Team::rank() == 0) {
+      float* stats = p.stats.row<float>(index);
       stats[0] = result.mean;
       stats[p.stats.column_stride] = result.inverse_deviation;
     }

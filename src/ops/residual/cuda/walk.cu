@@ -3,45 +3,31 @@
 // not fit there. Undoing a norm takes two means over the row, so the team passes over a row twice. A thread keeps its
 // last octet in registers between the passes, and reads any others again.
 //
-// The aligned form is for one octet a thread, sums in shared memory, and groups of two axes at most. In 16 bits the
-// instructions bound it before memory does, so the narrow form is the same for one 16-bit type T throughout. That frees
-// the registers to load a row while the one before is worked on.
+// The aligned form is for one octet a thread, sums in shared memory, and groups of two axes at most. A row that is
+// wider than a block then takes several, which with a norm are a cluster. narrow_walk.cu has the usual call in 16 bits.
 #include <bit>
 
-#include "ops/residual/cuda/backward.cuh"
-#include "ops/residual/cuda/gates.cuh"
-#include "ops/residual/walk_plan.h"
+#include "ops/residual/cuda/walk.cuh"
 
 namespace sidelong::residual {
 namespace {
 
-// An octet of every tensor. T is void unless the form is narrow.
-template <Access How, class T>
+// An octet of every tensor.
+template <Access How>
 struct Place {
   const Walk& walk;
   std::int64_t group;
   std::int64_t row;
   int column;
-  float4* sums;                   // the team's, as [walk.sums][2 halves][octets]
-  unsigned outer = 0, inner = 0;  // the group's place along its two axes, in the aligned form
+  float4* sums;      // the team's in this block, as [walk.sums][2 halves][octets()]
+  GroupPlace place;  // in the aligned form
 
   SIDELONG_DEVICE int count() const { return walk.hidden - column; }
-  SIDELONG_DEVICE DataType type(int slot) const {
-    if constexpr (std::is_void_v<T>) {
-      return walk.operands[slot].type;
-    } else {
-      return std::is_same_v<T, cuda::Half> ? DataType::kFloat16 : DataType::kBFloat16;
-    }
-  }
+  SIDELONG_DEVICE DataType type(int slot) const { return walk.operands[slot].type; }
   SIDELONG_DEVICE RowAt<How> row_of(int slot) const {
     const Operand& operand = walk.operands[slot];
-    if (How != Access::kAligned) return {walk.locate(operand, group, row), type(slot), operand.column_stride};
-    const auto times = [](unsigned index, std::int64_t step) {
-      return std::uint64_t{index} * static_cast<unsigned>(step);
-    };
-    return {static_cast<std::byte*>(operand.data) + times(row, operand.run_step) + times(outer, operand.outer_step) +
-                times(inner, operand.inner_steps[0]),
-            type(slot), operand.column_stride};
+    return {How == Access::kAligned ? place.locate(operand, row) : walk.locate(operand, group, row), operand.type,
+            operand.column_stride};
   }
 
   // These leave `octet` alone if the tensor is absent.
@@ -54,8 +40,11 @@ struct Place {
     row_of(kGate + t).load_gate(gate, column, count());
   }
 
+  SIDELONG_DEVICE unsigned octets() const {
+    return How == Access::kAligned ? blockDim.x : ceil_div(walk.hidden, kOctet);
+  }
   SIDELONG_DEVICE float4& sum(int which, int half) const {
-    return sums[static_cast<unsigned>((2 * which + half) * ceil_div(walk.hidden, kOctet) + column / kOctet)];
+    return sums[(2 * which + half) * octets() + (How == Access::kAligned ? threadIdx.x : column / kOctet)];
   }
 
   // Writes to a gradient, or adds to the gradient's sum.
@@ -114,10 +103,8 @@ struct NormOctet {
     if (emits && walk.operands[kGradWeight]) {
       Values product;
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
-        product[i] = grad[i] * standard[i];
-        if (walk.sigmoid_weight) product[i] *= fmaf(-factors[i], factors[i], factors[i]);
-      }
+      for (int i = 0; i < kOctet; ++i) product[i] = grad[i] * standard[i];
+      if (walk.sigmoid_weight) apply_sigmoid_slope(factors, product);
       at.emit(kGradWeight, product);
     }
 #pragma unroll
@@ -138,10 +125,7 @@ SIDELONG_DEVICE void emit_term(const At& at, int t, const Values& grad, const An
     if (walk.operands[kGradGate + t]) {
       Values product;
       term.for_each(at.type(kTerm + t), [&](int i, float x) { product[i] = scaled[i] * x; });
-#pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
-        if (walk.sigmoid_gates[t]) product[i] *= fmaf(-factors[i], factors[i], factors[i]);
-      }
+      if (walk.sigmoid_gates[t]) apply_sigmoid_slope(factors, product);
       at.emit(kGradGate + t, product);
     }
 #pragma unroll
@@ -150,26 +134,24 @@ SIDELONG_DEVICE void emit_term(const At& at, int t, const Values& grad, const An
   if (walk.operands[kGradTerm + t]) at.emit(kGradTerm + t, scaled);
 }
 
-template <bool HasNorm, Access How, class T>
-__global__ __launch_bounds__(walk_resident_threads(How == Access::kAligned && std::is_void_v<T>),
+template <bool HasNorm, Access How>
+__global__ __launch_bounds__(walk_resident_threads(How == Access::kAligned ? Form::kAligned : Form::kGeneral, HasNorm),
                              1) void walk_kernel(const __grid_constant__ Walk walk, const Divisor chunks,
                                                  float4* workspace_sums) {
   constexpr bool kOneOctet = How == Access::kAligned;
-  constexpr bool kLoadsAhead = !std::is_void_v<T>;
   extern __shared__ float4 shared_sums[];
-  cuda::TeamReducer<Sums> reduce(false);
+  cuda::TeamReducer<Sums> reduce(HasNorm && kOneOctet && gridDim.y > 1);
   std::int64_t group = Team::index();
   const std::int64_t chunk = chunks.divide(group);
-  const std::int64_t team_sums = std::int64_t{2} * walk.sums * ceil_div(walk.hidden, kOctet);
-  const int start = static_cast<int>(threadIdx.x) * kOctet;
+  const int start = Team::rank() * kOctet;
   const int step = static_cast<int>(blockDim.x) * kOctet;
   int last = start;
   while (!kOneOctet && last + step < walk.hidden) last += step;
-  Place<How, T> at{walk, group, chunk, start, shared_sums + threadIdx.y * team_sums};
+  Place<How> at{walk, group, chunk, start, shared_sums, GroupPlace::of(walk, group)};
+  const std::int64_t team_sums = std::int64_t{2} * walk.sums * at.octets();
+  at.sums += threadIdx.y * team_sums;
   if (!kOneOctet && workspace_sums != nullptr) at.sums = workspace_sums + Team::index() * team_sums;
   const bool has_columns = group < walk.groups && start < walk.hidden;
-  if (walk.inner_axes > 0) at.inner = walk.inner_sizes[0].divide(group);
-  at.outer = group;
   // Moves `at` from one end of the thread's octets to the other.
   const auto for_each_octet = [&](bool backwards, auto visit) {
 #pragma unroll 1
@@ -184,32 +166,19 @@ __global__ __launch_bounds__(walk_resident_threads(How == Access::kAligned && st
     for_each_octet(false, [&] { at.sum(which, 0) = at.sum(which, 1) = {}; });
   }
 
-  Loaded next;
-  const auto load_next = [&](std::int64_t row) {
-    if (!has_columns || row >= walk.run) return;
-    Place<How, T> ahead = at;
-    ahead.row = row;
-    if (HasNorm) next.for_first_pass(ahead);
-    next.for_second_pass(ahead);
-  };
-  if (kLoadsAhead) load_next(chunk);
-
   // All teams of a block take the same number of steps, as they share its barrier.
 #pragma unroll 1
   for (; at.row - chunk < walk.run; at.row += walk.chunks) {
     const bool works = has_columns && at.row < walk.run;
-    // Hoisted, every tensor's address would take two registers throughout.
-    at.outer = cuda::kept_in_register(at.outer);
-    at.inner = cuda::kept_in_register(at.inner);
-    Loaded loaded = next;
-    if (kLoadsAhead) load_next(at.row + walk.chunks);
+    at.place.forget_addresses();
+    Loaded loaded;
     NormOctet octet;
     Sums over_row;
     at.column = last;
-    if (!kLoadsAhead && works) loaded.for_second_pass(at);
+    if (works) loaded.for_second_pass(at);
     if (HasNorm && works) {
       for_each_octet(false, [&] {
-        if (!kLoadsAhead) loaded.for_first_pass(at);
+        loaded.for_first_pass(at);
         octet.read(at, loaded, true);
 #pragma unroll
         for (int i = 0; i < kOctet; ++i) {
@@ -258,20 +227,14 @@ __global__ __launch_bounds__(walk_resident_threads(How == Access::kAligned && st
       const float4 low = at.sum(which, 0);
       const float4 high = at.sum(which, 1);
       const Values values = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-      RowAt<How> to = at.row_of(slot);
-      to.type = walk.operands[slot].type;  // even in the narrow form, it may be float32
-      to.store(values, at.column, at.count());
+      at.row_of(slot).store(values, at.column, at.count());
     });
   }
 }
 
 template <bool HasNorm>
 auto instance_for(const WalkPlan& plan) {
-  if (plan.form == Form::kGeneral) return walk_kernel<HasNorm, Access::kAny, void>;
-  if (plan.form == Form::kAligned) return walk_kernel<HasNorm, Access::kAligned, void>;
-  return plan.walk.operands[HasNorm ? kTotal : kGradTotal].type == DataType::kFloat16
-             ? walk_kernel<HasNorm, Access::kAligned, cuda::Half>
-             : walk_kernel<HasNorm, Access::kAligned, cuda::BFloat16>;
+  return plan.form == Form::kAligned ? walk_kernel<HasNorm, Access::kAligned> : walk_kernel<HasNorm, Access::kAny>;
 }
 
 // A block takes some columns of one row, along x, and its threads along y share the addends.
@@ -317,7 +280,9 @@ void launch_reduction(const Reduction& reduction, bool dependent, const cuda::Qu
 
 void gpu_walk(const WalkPlan& plan, const cuda::Queue& queue) {
   const Walk& walk = plan.walk;
-  if (walk.groups > 0) {
+  if (plan.form == Form::kNarrow) {
+    launch_narrow_walk(plan, queue);
+  } else if (walk.groups > 0) {
     cuda::launch(walk.has_norm ? instance_for<true>(plan) : instance_for<false>(plan), plan.grid, queue, walk,
                  Divisor(walk.chunks), reinterpret_cast<float4*>(plan.sums));
   }
