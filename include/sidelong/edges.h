@@ -69,6 +69,8 @@ struct EdgeTensors {
   std::optional<TensorView> edge_value{};
   std::optional<TensorView> scores{};  // [edges, heads], in any float type
   std::optional<TensorView> weight{};  // [dim], in any float type
+  // For kGat, the second half of `weight`, which is then only the first. Each is [heads, dim].
+  std::optional<TensorView> source_weight{};
 };
 
 struct EdgeInputs {
@@ -88,6 +90,9 @@ struct EdgeOutputs {
 struct EdgeGradients {
   TensorView out;         // read
   EdgeTensors tensors{};  // written, each like its input; one that is absent is not computed
+  // Written, for an operation with a result for each target: the gradient of a bias that the caller adds to all of
+  // them. It is [heads, dim], in any float type.
+  std::optional<TensorView> bias{};
 };
 
 // The kernel family that both passes take for these inputs.

@@ -221,7 +221,8 @@ def split_edge_index(edge_index: Tensor) -> tuple[Tensor, Tensor]:
         raise ValueError(f"Edges: edge_index must have shape [2, edges], got {list(edge_index.shape)}")
     if hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex wraps its data
         edge_index = edge_index.as_tensor()
-    return edge_index[0], edge_index[1]
+    first, second = edge_index.unbind()
+    return first, second
 
 
 def _check_indices(name: str, indices: Tensor) -> None:

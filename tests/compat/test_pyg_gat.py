@@ -151,17 +151,65 @@ def test_dropout_drops_what_pygs_does_on_a_graph_without_loops(each_device, name
 
 
 @each_layer
-def test_training_on_forces(each_device, name):
+@pytest.mark.parametrize("edge_dim", [None, 5])
+def test_training_on_forces(each_device, name, edge_dim):
     device = each_device.device
-    x, edge_index, edge_attr = leaf(device, 40, 6), make_graph(device), leaf(device, 800, 5)
+    x, edge_index = leaf(device, 40, 6), make_graph(device)
+    inputs = [x] if edge_dim is None else [x, leaf(device, 800, edge_dim)]
 
     def gradients(layer):
-        forces = torch.autograd.grad(layer(x, edge_index, edge_attr).sin().sum(), [x, edge_attr], create_graph=True)
-        leaves = [x, edge_attr, *(p for _, p in sorted(layer.named_parameters()))]
+        forces = torch.autograd.grad(layer(x, edge_index, *inputs[1:]).sin().sum(), inputs, create_graph=True)
+        leaves = [*inputs, *(p for _, p in sorted(layer.named_parameters()))]
         return torch.autograd.grad(sum(each.square().sum() for each in forces), leaves)
 
-    assert_close(*map(gradients, make_pair(device, 6, 4, name=name, heads=2, edge_dim=5)))
+    assert_close(*map(gradients, make_pair(device, 6, 4, name=name, heads=2, edge_dim=edge_dim)))
     assert calls == {OPERATIONS[name]: 1}
+
+
+@each_layer
+@pytest.mark.parametrize("trained", ["att", "lin", "bias"])
+def test_frozen_parameters(each_device, name, trained):
+    x, edge_index = torch.randn(40, 6, device=each_device.device), make_graph(each_device.device)
+
+    def gradients(layer):
+        leaves = [p for key, p in sorted(layer.named_parameters()) if p.requires_grad_(trained in key).requires_grad]
+        return torch.autograd.grad(layer(x, edge_index).sin().sum(), leaves)
+
+    assert_close(*map(gradients, make_pair(each_device.device, 6, 4, name=name, heads=2)))
+
+
+@each_layer
+@pytest.mark.memcheck
+@pytest.mark.parametrize("nodes", [0, 2100])
+def test_one_node_gives_the_gradients_of_the_operator(any_backend, name, nodes):
+    """With a graph of the backward pass, the layer takes the operator, and PyTorch sums the bias's gradient."""
+    device, dtype = any_backend.device, any_backend.dtype
+    layer = make_pair(device, 6, 5, name=name, heads=4, dropout=0.2)[0].to(dtype)
+    x, grad = any_backend.randn(nodes, 6).requires_grad_(), any_backend.randn(20, nodes).T
+    out = layer(x, torch.randint(max(nodes, 1), (2, 3 * nodes), device=device))
+    assert out.grad_fn.name() == "_GatLayerBackward"
+    direct, recorded = (
+        torch.autograd.grad(out, [x, *layer.parameters()], grad, retain_graph=True, create_graph=records)
+        for records in (False, True)
+    )
+    assert_close(direct, recorded, rtol=max(1e-4, torch.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("GATConv", {"bias": False}),
+        ("GATv2Conv", {"bias": False}),
+        ("TransformerConv", {"root_weight": False}),
+        ("PointTransformerConv", {}),
+    ],
+)
+def test_the_output_may_be_changed_in_place(each_device, name, options):
+    device = each_device.device
+    x, edge_index = leaf(device, 40, 6), make_graph(device)
+    positions = [torch.rand(40, 3, device=device)] if name == "PointTransformerConv" else []
+    layers = make_pair(device, 6, 4, name=name, **options)
+    assert_close(*(torch.autograd.grad(layer(x, *positions, edge_index).exp_().sum(), x) for layer in layers))
 
 
 @each_layer

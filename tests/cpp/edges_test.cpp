@@ -65,6 +65,7 @@ TEST(Edges, EveryFormOfGat) {
   std::vector<float> v{4, 8};
   std::vector<float> one{1};
   std::vector<float> of_values{-log3, log3 / 2};  // for the target's and the source's
+  std::vector<float> of_target{-log3};
   std::vector<float> of_sum{log3 / 2};
   const TensorView queries = view_of(q, {2, 1, 1});
   const TensorView values = view_of(v, {2, 1, 1});
@@ -76,6 +77,7 @@ TEST(Edges, EveryFormOfGat) {
   for (const EdgeInputs& inputs :
        {form(kGat, {.q = view_of(q, {2, 1}), .k = view_of(k, {2, 1}), .v = values}),
         form(kGat, {.v = values, .weight = view_of(of_values, {1, 2})}),
+        form(kGat, {.v = values, .weight = view_of(of_target, {1, 1}), .source_weight = view_of(of_sum, {1, 1})}),
         form(kGatV2, {.q = queries, .k = view_of(k, {2, 1, 1}), .v = values, .weight = view_of(one, {1, 1})}),
         form(kGatV2, {.q = queries, .v = values, .weight = view_of(of_sum, {1, 1})})}) {
     std::vector<float> out(2, NAN);

@@ -69,7 +69,7 @@ def check(operation, inputs):
         (8, 16, False),
         (3, 24, True),
         (2, 5, True),
-        (2, 600, False),  # GAT's weight is then summed in three runs of columns
+        (2, 600, False),
     ],
 )
 def test_heads_and_dim(edge_backend, operation, heads, dim, optional):

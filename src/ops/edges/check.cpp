@@ -17,20 +17,21 @@ struct Member {
   Field Tensors::* field;
 };
 
-constexpr std::array<Member, 7> kMembers{{{"q", &EdgeTensors::q, &Tensors::q},
+constexpr std::array<Member, 8> kMembers{{{"q", &EdgeTensors::q, &Tensors::q},
                                           {"k", &EdgeTensors::k, &Tensors::k},
                                           {"v", &EdgeTensors::v, &Tensors::v},
                                           {"edge_key", &EdgeTensors::edge_key, &Tensors::edge_key},
                                           {"edge_value", &EdgeTensors::edge_value, &Tensors::edge_value},
                                           {"", &EdgeTensors::scores, &Tensors::scores},
-                                          {"weight", &EdgeTensors::weight, &Tensors::weight}}};
+                                          {"weight", &EdgeTensors::weight, &Tensors::weight},
+                                          {"source_weight", &EdgeTensors::source_weight, &Tensors::source_weight}}};
 
 struct Signature {
   std::string_view name;
-  std::string_view scores;  // what the operation calls them
-  std::array<Use, kMembers.size()> uses;
-  bool fused;              // a softmax and a sum
-  bool has_terms = false;  // in place of q and k: one number for each point and head
+  std::string_view scores;                // what the operation calls them
+  std::array<Use, kMembers.size()> uses;  // kNever for those left out
+  bool fused;                             // a softmax and a sum
+  bool has_terms = false;                 // in place of q and k: one number for each point and head
 
   bool is_term(const Member& member) const { return has_terms && (member.name == "q" || member.name == "k"); }
 
@@ -41,7 +42,7 @@ struct Signature {
 };
 
 // Of kGat with a weight, from which it makes its own terms.
-constexpr std::array kUsesOfWeightedGat{kNever, kNever, kMust, kNever, kNever, kMay, kMust};
+constexpr std::array kUsesOfWeightedGat{kNever, kNever, kMust, kNever, kNever, kMay, kMust, kMay};
 
 const Signature& signature_of(EdgeOperation operation) {
   static constexpr std::array<Signature, 7> kSignatures{{
@@ -74,7 +75,7 @@ Field field_of_weight(const TensorView& tensor) {
 }
 
 Field field_of(const Member& member, const TensorView& tensor) {
-  return member.name == "weight" ? field_of_weight(tensor) : field_of(tensor);
+  return member.name.ends_with("weight") ? field_of_weight(tensor) : field_of(tensor);
 }
 
 class Checker {
@@ -97,13 +98,18 @@ class Checker {
         .has_shape(shape, end == kTarget ? "[targets, heads]" : "[sources, heads]");
   }
 
-  void weight(const TensorView& tensor) const {
+  Argument of_heads(std::string_view name, const TensorView& tensor) const {
+    const std::array<std::int64_t, 2> shape{p_.by_target.heads, p_.by_target.dim};
+    return (*this)(name, tensor).is_float().has_shape(shape, "[heads, dim]");
+  }
+
+  void weight(const TensorView& tensor, bool has_source_weight) const {
     const std::int64_t heads = p_.by_target.heads, dim = p_.by_target.dim;
     const Argument weight = (*this)("weight", tensor).is_float();
-    if (p_.operation == EdgeOperation::kGat) {
+    if (has_source_weight || p_.operation == EdgeOperation::kGatV2) {
+      of_heads("weight", tensor);
+    } else if (p_.operation == EdgeOperation::kGat) {
       weight.has_shape(std::array{heads, 2 * dim}, "[heads, 2 * dim]");
-    } else if (p_.operation == EdgeOperation::kGatV2) {
-      weight.has_shape(std::array{heads, dim}, "[heads, dim]");
     } else {
       weight.has_shape(std::array{dim}, "[dim]");
     }
@@ -234,7 +240,8 @@ Problem check_inputs(const Edges& edges, const EdgeInputs& inputs) {
   if (x.edge_key) check.of_edges("edge_key", *x.edge_key);
   if (x.edge_value) check.of_edges("edge_value", *x.edge_value);
   if (x.scores) check.scalars(signature.scores, *x.scores).is_float();
-  if (x.weight) check.weight(*x.weight);
+  if (x.weight) check.weight(*x.weight, x.source_weight.has_value());
+  if (x.source_weight) check.of_heads("source_weight", *x.source_weight);
   for (const Member& member : kMembers) {
     if (const auto& input = x.*member.view) p.inputs.*member.field = field_of(member, *input);
   }
@@ -271,6 +278,12 @@ Problem check_backward(const Edges& edges, const EdgeInputs& inputs, const EdgeO
     check_apart(check.like(name, *gradient, *input, "as the input's").is_apart(gradients.out, "the gradient of out"),
                 inputs);
     p.gradients.*member.field = field_of(member, *gradient);
+  }
+  if (gradients.bias) {
+    const Argument bias = check.of_heads("the gradient of bias", *gradients.bias);
+    if (outputs.out.rank != 3) bias.reject("be absent", "a tensor");
+    check_apart(bias.is_apart(gradients.out, "the gradient of out"), inputs);
+    p.grad_bias = field_of_weight(*gradients.bias);
   }
   return p;
 }

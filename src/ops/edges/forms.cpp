@@ -43,6 +43,8 @@ struct Chooser {
     return form;
   }
 
+  std::optional<Form> operator()(const SumAndTally& p) const { return (*this)(Sums{p.walk, 1, {p.sum}}); }
+
   std::optional<Form> operator()(const Attend& p) const {
     const bool plain = p.q && !p.key.edges && !p.value.edges && !p.bias && !p.keep;
     if (p.logit == Logit::kGat) {
@@ -52,8 +54,8 @@ struct Chooser {
   }
 
   std::optional<Form> operator()(const AttendBackward& g) const {
-    const std::optional own =
-        form_for(g.forward.walk, true, {g.grad_out, g.grad_q.points, g.grad_edge_key, g.grad_edge_value});
+    const Field grad_q = g.forward.logit == Logit::kGat ? Field{} : g.grad_q.points;  // a term's is one number a head
+    const std::optional own = form_for(g.forward.walk, true, {g.grad_out, grad_q, g.grad_edge_key, g.grad_edge_value});
     return std::max(own, (*this)(g.forward));
   }
 

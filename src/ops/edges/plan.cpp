@@ -1,10 +1,9 @@
 // The steps that each pass of the operations over edges takes.
 #include "ops/edges/plan.h"
 
-#include <numeric>
+#include <array>
 #include <utility>
-
-#include "cuda/rows/alignment.h"
+#include <vector>
 
 namespace sidelong::edges {
 namespace {
@@ -15,17 +14,9 @@ constexpr int kWeightParts = 1024;
 // Likewise for Terms: its parts together have about this many channels, of which a GPU's thread takes eight.
 constexpr int kTermChannels = 1 << 19;
 
-// A part of a sum over rows has at least this many, so that a GPU's block has work for all its threads.
+// A part of a sum over rows has at least this many. A GPU's block shares them among its threads.
 constexpr int kFewestPartRows = 128;
-
-// The same numbers, with each `count` heads as one. Each head must follow the last as its channels follow each other.
-Field join_heads(Field x, int count) {
-  if (x.shape[2] == 1) x.stride[2] = x.stride[1];
-  x.shape[1] /= count;
-  x.stride[1] *= count;
-  x.shape[2] *= count;
-  return x;
-}
+constexpr int kFewestPartRowsOnGpu = 512;
 
 // The part of x from `first` on along an axis, with `count` elements there.
 Field narrow(Field x, int axis, std::int64_t first, std::int64_t count) {
@@ -39,9 +30,7 @@ class Planner {
  public:
   Planner(const Problem& p, const Hardware& hardware) : p_(p), x_(p.inputs), g_(p.gradients), plan_{hardware.family} {
     if (is_gpu(hardware.family)) return;
-    const std::int64_t for_joined_heads = g_.weight ? cpu_scratch(1, kMaxDim) : 0;
-    plan_.cpu_scratch =
-        plan_.workspace.reserve<float>(hardware.threads * std::max(cpu_scratch(heads(), dim()), for_joined_heads));
+    plan_.cpu_scratch = plan_.workspace.reserve<float>(hardware.threads * cpu_scratch(heads(), dim()));
   }
 
   Plan forward() && {
@@ -66,6 +55,8 @@ class Planner {
     } else {
       attention_backward();
     }
+    sum_rows(p_.grad_out, p_.grad_bias);
+    finish_row_sums();
     return std::move(plan_);
   }
 
@@ -114,9 +105,8 @@ class Planner {
   }
 
   // Skips those with no output.
-  void sum(std::initializer_list<Sum> sums) { sum(p_.by_target, sums); }
-
-  void sum(const Walk& walk, std::initializer_list<Sum> sums) {
+  void sum(std::initializer_list<Sum> sums) {
+    const Walk& walk = p_.by_target;
     Sums all{walk};
     for (const Sum& each : sums) {
       if (each.out) all.sums[all.count++] = each;
@@ -130,8 +120,15 @@ class Planner {
     merge(attend.walk, attend.out, attend.normalizers);
   }
 
+  static Walk of_terms(const Walk& walk) { return {walk.side, walk.heads, 1}; }
   bool makes_terms() const { return p_.operation == EdgeOperation::kGat && x_.weight; }
   bool keys_are_values() const { return p_.operation == EdgeOperation::kGatV2 && !x_.k; }
+
+  // GAT's weights for the targets and for the sources, or their gradients.
+  std::array<Field, 2> weights_of(const Tensors& tensors) const {
+    if (x_.source_weight) return {tensors.weight, tensors.source_weight};
+    return {narrow(tensors.weight, 2, 0, dim()), narrow(tensors.weight, 2, dim(), dim())};
+  }
 
   // With new memory for the terms.
   Terms new_terms() {
@@ -141,7 +138,7 @@ class Planner {
             .parts = ceil_div(rows, part_rows),
             .part_rows = part_rows,
             .v = x_.v,
-            .weights = {narrow(x_.weight, 2, 0, dim()), narrow(x_.weight, 2, dim(), dim())},
+            .weights = {weights_of(x_)[kTarget], weights_of(x_)[kSource]},
             .terms = {new_floats(rows, 1), new_floats(rows, 1)}};
   }
 
@@ -229,6 +226,8 @@ class Planner {
 
   // The walk by target that begins the backward pass of each fused operation.
   AttendBackward attend_backward(const Field& grad_q, bool needs_key_weights, const Field& weight_shares = {}) {
+    const bool is_gat = p_.operation == EdgeOperation::kGat;
+    const bool needs_value_weights = g_.v || (is_gat && needs_key_weights);  // one walk takes both
     const AttendBackward walk{.forward = attention({p_.out}, {p_.statistics}),
                               .grad_out = p_.grad_out,
                               .grad_q = by_point(grad_q, p_.by_target),
@@ -236,10 +235,10 @@ class Planner {
                               .grad_edge_key = by_edge(g_.edge_key),
                               .grad_edge_value = by_edge(g_.edge_value),
                               .key_weights = new_floats(needs_key_weights ? p_.summary.edges : 0, 1),
-                              .value_weights = new_floats(g_.v ? p_.summary.edges : 0, 1),
+                              .value_weights = new_floats(needs_value_weights ? p_.summary.edges : 0, 1),
                               .grad_weight = by_point(weight_shares, p_.by_target)};
     step(walk);
-    merge(p_.by_target, walk.grad_q);
+    merge(is_gat ? of_terms(p_.by_target) : p_.by_target, walk.grad_q);
     merge(p_.by_target, walk.grad_weight);
     return walk;
   }
@@ -254,33 +253,27 @@ class Planner {
   }
 
   void gat_backward() {
-    if (!makes_terms() || (!g_.v && !g_.weight)) return gat_backward(g_.q, g_.k);
+    if (!makes_terms() || (!g_.v && !g_.weight && !g_.source_weight)) return gat_backward(g_.q, g_.k);
     const Terms grads = new_terms();
     gat_backward(grads.terms[kTarget], grads.terms[kSource]);
-    const Field shares = new_floats(g_.weight ? grads.parts : 0, 2 * std::int64_t{dim()});
-    step(TermsBackward{grads, g_.v, {narrow(shares, 2, 0, dim()), narrow(shares, 2, dim(), dim())}});
-    if (g_.weight) sum_rows(shares, g_.weight);
+    TermsBackward through_terms{grads, g_.v};
+    for (const End end : {kTarget, kSource}) {
+      const Field gradient = weights_of(g_)[end];
+      through_terms.grad_weights[end] = new_floats(gradient ? grads.parts : 0, dim());
+      sum_rows(through_terms.grad_weights[end], gradient);
+    }
+    step(through_terms);
   }
 
-  // A point's term gets the plain sum of its edges' key weights. Up to eight heads go through that sum as the channels
-  // of one, since a lane moves that many at once.
+  // A point's term gets the plain sum of its edges' key weights.
   void gat_backward(const Field& grad_target_term, const Field& grad_source_term) {
-    const AttendBackward by_target = attend_backward({}, grad_target_term || grad_source_term);
-    sum({gradient_of_v(by_target)});
-    if (!grad_target_term && !grad_source_term) return;
-
-    const Field one{plan_.workspace.reserve<float>(1), DataType::kFloat32, {1, 1, 1}};  // with strides of 0
-    fill(one, 1);
-    const int joined = std::gcd(heads(), cuda::kOctet);
-    const auto sum_into = [&](const Field& gradient, const Walk& walk) {
-      const Result out = by_point(gradient, walk);
-      return Sum{walk.side,
-                 one,
-                 {.edges = join_heads(by_target.key_weights, joined)},
-                 {join_heads(out.points, joined), join_heads(out.pieces, joined)}};
-    };
-    sum({{}, heads() / joined, joined},
-        {sum_into(grad_target_term, p_.by_target), sum_into(grad_source_term, p_.by_source)});
+    const AttendBackward by_target = attend_backward(grad_target_term, static_cast<bool>(grad_source_term));
+    if (!grad_source_term) return sum({gradient_of_v(by_target)});
+    const SumAndTally by_source{p_.by_source, gradient_of_v(by_target), by_target.key_weights,
+                                by_point(grad_source_term, p_.by_source)};
+    step(by_source);
+    merge(p_.by_source, by_source.sum.out);
+    merge(of_terms(p_.by_source), by_source.tally);
   }
 
   void gatv2_backward() {
@@ -302,29 +295,32 @@ class Planner {
       step(by_source);
       merge(p_.by_source, by_source.out);
     }
-    if (g_.weight) sum_rows(weight_shares, g_.weight);
+    sum_rows(weight_shares, g_.weight);
   }
 
-  // Weigh sums over the heads as well as the rows, so it is given one head at a time, or all of them as one.
-  void sum_rows(Field x, Field out) {
-    if (out.stride[1] == out.shape[2] * out.stride[2]) x = join_heads(x, heads()), out = join_heads(out, heads());
-    const auto parts = static_cast<int>(std::clamp<std::int64_t>(x.shape[0] / kFewestPartRows, 1, kWeightParts));
-    float* of_parts = plan_.workspace.reserve<float>(parts * std::min<std::int64_t>(x.shape[2], kMaxDim));
-    for (int head = 0; head < x.shape[1]; ++head) {
-      for (std::int64_t first = 0; first < x.shape[2]; first += kMaxDim) {
-        const Walk walk{{}, 1, static_cast<int>(std::min<std::int64_t>(x.shape[2] - first, kMaxDim))};
-        const auto columns = [&](const Field& whole) { return narrow(narrow(whole, 1, head, 1), 2, first, walk.dim); };
-        const Field totals{of_parts, DataType::kFloat32, {parts, 1, walk.dim}, {walk.dim, 0, 1}};
-        step(Weigh{.walk = walk, .rows = x.shape[0], .parts = parts, .x = columns(x), .totals = totals});
-        step(Weigh{.walk = walk, .rows = parts, .x = totals, .totals = columns(out)});
-      }
+  // Asks for the sum of all rows of x, unless `out` is absent. The pass's last two steps take all such sums together.
+  void sum_rows(const Field& x, const Field& out) {
+    if (out) row_sums_.push_back({x, out});
+  }
+
+  void finish_row_sums() {
+    if (row_sums_.empty()) return;
+    const int part_rows = is_gpu(plan_.family) ? kFewestPartRowsOnGpu : kFewestPartRows;
+    RowSums of_parts{p_.by_target}, whole{p_.by_target};
+    for (const auto& [x, out] : row_sums_) {
+      const Field totals = new_floats(std::clamp<std::int64_t>(x.shape[0] / part_rows, 1, kWeightParts), dim());
+      of_parts.sums[of_parts.count++] = {x, totals};
+      whole.sums[whole.count++] = {totals, out};
     }
+    step(of_parts);
+    step(whole);
   }
 
   const Problem& p_;
   const Tensors& x_;
   const Tensors& g_;
   Plan plan_;
+  std::vector<RowSum> row_sums_;
 };
 
 }  // namespace

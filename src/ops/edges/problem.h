@@ -8,7 +8,7 @@
 namespace sidelong::edges {
 
 struct Tensors {
-  Field q, k, v, edge_key, edge_value, scores, weight;
+  Field q, k, v, edge_key, edge_value, scores, weight, source_weight;
 };
 
 struct Problem {
@@ -26,6 +26,7 @@ struct Problem {
   Statistics* statistics = nullptr;
   Field grad_out;
   Tensors gradients;
+  Field grad_bias;
 };
 
 }  // namespace sidelong::edges

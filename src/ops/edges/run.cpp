@@ -13,9 +13,11 @@ struct Locator {
   void operator()(Result& result) const { scratch.locate(result.points, result.pieces); }
   void operator()(Normalizers& normalizers) const { scratch.locate(normalizers.points, normalizers.pieces); }
 
+  void operator()(Sum& p) const { scratch.locate(p.scores), (*this)(p.out); }
   void operator()(Sums& all) const {
-    for (Sum& sum : all.sums) scratch.locate(sum.scores, sum.other.edges), (*this)(sum.out);
+    for (Sum& sum : all.sums) (*this)(sum);
   }
+  void operator()(SumAndTally& p) const { (*this)(p.sum), scratch.locate(p.tallied), (*this)(p.tally); }
   void operator()(Attend& p) const { scratch.locate(p.q, p.key.points), (*this)(p.out), (*this)(p.normalizers); }
   void operator()(AttendBackward& g) const {
     (*this)(g.forward), (*this)(g.grad_q), (*this)(g.grad_weight), scratch.locate(g.key_weights, g.value_weights);
@@ -24,6 +26,9 @@ struct Locator {
   void operator()(Terms& p) const { scratch.locate(p.terms[kTarget], p.terms[kSource]); }
   void operator()(TermsBackward& g) const {
     (*this)(g.forward), scratch.locate(g.grad_weights[kTarget], g.grad_weights[kSource]);
+  }
+  void operator()(RowSums& all) const {
+    for (RowSum& sum : all.sums) scratch.locate(sum.x, sum.totals);
   }
   void operator()(Merge& p) const { (*this)(p.out), (*this)(p.normalizers); }
   void operator()(Normalize& p) const { scratch.locate(p.statistics, p.delta); }
@@ -45,19 +50,10 @@ std::string_view name_of_logit(const Step& step) {
 }  // namespace
 
 KernelNames kernels_of(const Plan& plan) {
-  constexpr std::array kSteps = {"edge_dot",
-                                 "edge_sums",
-                                 "edge_attend",
-                                 "edge_attend_backward",
-                                 "edge_slope_sum",
-                                 "edge_terms",
-                                 "edge_terms_backward",
-                                 "edge_merge_hubs",
-                                 "edge_normalize",
-                                 "edge_zero_pads",
-                                 "edge_spoil_if_bad",
-                                 "edge_weigh",
-                                 "fill"};
+  constexpr std::array kSteps = {
+      "edge_dot",       "edge_sums",      "edge_sum_and_tally",  "edge_attend",   "edge_attend_backward",
+      "edge_slope_sum", "edge_terms",     "edge_terms_backward", "edge_row_sums", "edge_merge_hubs",
+      "edge_normalize", "edge_zero_pads", "edge_spoil_if_bad",   "edge_weigh",    "fill"};
   static_assert(kSteps.size() == std::variant_size_v<Step>);
   constexpr std::array kForms = {"plain", "aligned", "general", "wide"};
   KernelNames names;

@@ -77,6 +77,14 @@ struct Sums {
   Sum sums[2] = {};
 };
 
+// A Sum, and in the same walk tally[point] = the sum of tallied[edge]. Those two and the Sum's scores are float32.
+struct SumAndTally {
+  Walk walk;
+  Sum sum;
+  Field tallied{};
+  Result tally{};
+};
+
 // How Attend finds a link's logit. Each is a policy of its kernels, in cpu/logits.h and cuda/logits.cuh.
 enum class Logit : std::uint8_t {
   kDot,    // scale * q[point] . key + bias[edge], or with no q the bias alone
@@ -155,6 +163,20 @@ struct TermsBackward {
   Field grad_weights[2] = {};  // float32
 };
 
+// totals[part] = the sum of one part of the rows of x, of which there are as many as `totals` has rows.
+struct RowSum {
+  Field x{}, totals{};
+
+  SIDELONG_HOST_DEVICE std::int64_t first_of(std::int64_t part) const { return part * x.shape[0] / totals.shape[0]; }
+};
+
+// Several of them, in one launch. `walk.side` is not used.
+struct RowSums {
+  Walk walk;
+  int count = 0;
+  RowSum sums[3] = {};
+};
+
 // For each hub, out[point] = the sum of its pieces' results; with normalizers, their mean by softmax weight.
 struct Merge {
   Walk walk;
@@ -198,8 +220,8 @@ struct Fill {
   float value = 0;
 };
 
-using Step = std::variant<Dot, Sums, Attend, AttendBackward, SlopeSum, Terms, TermsBackward, Merge, Normalize, ZeroPads,
-                          SpoilIfBad, Weigh, Fill>;
+using Step = std::variant<Dot, Sums, SumAndTally, Attend, AttendBackward, SlopeSum, Terms, TermsBackward, RowSums,
+                          Merge, Normalize, ZeroPads, SpoilIfBad, Weigh, Fill>;
 
 // Floats of scratch memory that a CPU worker needs: a few rows with each head padded, and two numbers a link.
 inline constexpr int kCpuHeadStep = 8;

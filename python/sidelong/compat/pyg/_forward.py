@@ -15,6 +15,7 @@ from sidelong._arguments import check_tensors, refuse_tensor
 from sidelong._edges import edge_gat_of_values
 from sidelong._gather import gather_rows
 from sidelong.compat.pyg._graph import Graph, as_edge_index, edge_features, sort_edges, sort_without_pads
+from sidelong.compat.pyg._one_node import LayerTensors, attend_in_one_node
 
 Features = Tensor | tuple[Tensor, Any]  # of all nodes, or of the sources and of the targets
 Size = tuple[int, int] | None  # the numbers of sources and targets
@@ -80,6 +81,8 @@ def transformer_conv(
         out = torch.lerp(out, skip, layer.lin_beta(torch.cat([out, skip, out - skip], -1)).sigmoid())
     elif layer.root_weight:
         out = out + layer.lin_skip(targets)
+    else:
+        out = _unsaved(out)
     if return_attention_weights is None:
         return out
     logits = sidelong.edge_dot(q, k, edges)
@@ -110,19 +113,23 @@ def gat_conv(
         edge_term = _edge_term(layer, edge_features("GATConv", layer, edge_index, edges, edge_attr))
     keep = _dropout_mask(layer, edges)
     count("edge_gat")
-    options = {"edge_term": edge_term, "negative_slope": layer.negative_slope, "keep": keep}
-    if has_one_set:
-        weight = torch.cat([layer.att_dst, layer.att_src], -1).squeeze(0)
-        out = edge_gat_of_values(v.unflatten(-1, split), weight, edges, **options)
-    else:
-        (source_term,) = _dot_each_head(v, layer.att_src)
-        (target_term,) = (
-            [source_term.new_zeros(num_targets, layer.heads)]
-            if projected_targets is None
-            else _dot_each_head(projected_targets, layer.att_dst)
-        )
-        out = sidelong.edge_gat(target_term, source_term, v.unflatten(-1, split), edges, **options)
-    out = _finish_gat(layer, out, targets, layer.att_src)
+    out = None
+    if has_one_set and edge_term is None:
+        out = attend_in_one_node(layer, edges, keep, LayerTensors(None, v, layer.att_dst, layer.att_src, layer.bias))
+    if out is None:
+        options = {"edge_term": edge_term, "negative_slope": layer.negative_slope, "keep": keep}
+        if has_one_set:
+            weight = torch.cat([layer.att_dst, layer.att_src], -1).squeeze(0)
+            out = edge_gat_of_values(v.unflatten(-1, split), weight, edges, **options)
+        else:
+            (source_term,) = _dot_each_head(v, layer.att_src)
+            (target_term,) = (
+                [source_term.new_zeros(num_targets, layer.heads)]
+                if projected_targets is None
+                else _dot_each_head(projected_targets, layer.att_dst)
+            )
+            out = sidelong.edge_gat(target_term, source_term, v.unflatten(-1, split), edges, **options)
+        out = _finish_gat(layer, out, targets, layer.att_src)
     if not return_attention_weights:
         return out
     if has_one_set:
@@ -138,8 +145,8 @@ def gatv2_conv(
     sources, targets = split_features("GATv2Conv", x)
     check_tensors("GATv2Conv", {}, {"edge_attr": edge_attr})
     split = (layer.heads, layer.out_channels)
-    k = layer.lin_l(sources).unflatten(-1, split)
-    q = k if layer.share_weights and targets is sources else layer.lin_r(targets).unflatten(-1, split)
+    k = layer.lin_l(sources)
+    q = k if layer.share_weights and targets is sources else layer.lin_r(targets)
     edges = sort_edges(edge_index, layer.flow, targets.shape[0], sources.shape[0], layer.add_self_loops)
 
     edge_key = None
@@ -147,13 +154,19 @@ def gatv2_conv(
         if layer.lin_edge is None:
             raise ValueError("GATv2Conv: edge_attr must be None for a layer with no edge_dim, got a tensor")
         edge_key = layer.lin_edge(edge_features("GATv2Conv", layer, edge_index, edges, edge_attr)).unflatten(-1, split)
-    keep, weight = _dropout_mask(layer, edges), layer.att.squeeze(0)
-    out = sidelong.edge_gatv2(q, k, k, weight, edges, edge_key=edge_key, negative_slope=layer.negative_slope, keep=keep)
+    keep, weight = _dropout_mask(layer, edges), layer.att
     count("edge_gatv2")
-    out = _finish_gat(layer, out, targets, weight)
+    out = None
+    if edge_key is None:
+        out = attend_in_one_node(layer, edges, keep, LayerTensors(q, k, weight, None, layer.bias))
+    if out is None:
+        v = k.unflatten(-1, split)
+        options = {"edge_key": edge_key, "negative_slope": layer.negative_slope, "keep": keep}
+        out = sidelong.edge_gatv2(q.unflatten(-1, split), v, v, weight.squeeze(0), edges, **options)
+        out = _finish_gat(layer, out, targets, weight)
     if not return_attention_weights:
         return out
-    total = (gather_rows(q.flatten(1), edges.target) + gather_rows(k.flatten(1), edges.source)).unflatten(-1, split)
+    total = (gather_rows(q, edges.target) + gather_rows(k, edges.source)).unflatten(-1, split)
     terms = nn.functional.leaky_relu(total if edge_key is None else total + edge_key, layer.negative_slope) * weight
     return out, _weights_of_gat(layer, edge_index, edges, terms.sum(-1), keep, out.dtype)
 
@@ -201,7 +214,12 @@ def _finish_gat(layer: Any, out: Tensor, targets: Tensor | None, vector: Tensor)
     out = out.flatten(1) if layer.concat else out.mean(1)
     if layer.res is not None and targets is not None:
         out = out + layer.res(targets)
-    return out.to(torch.promote_types(out.dtype, vector.dtype)) if layer.bias is None else out + layer.bias
+    return _unsaved(out).to(torch.promote_types(out.dtype, vector.dtype)) if layer.bias is None else out + layer.bias
+
+
+def _unsaved(out: Tensor) -> Tensor:
+    """The backward pass reads the attention's output, and a model may change a layer's in place."""
+    return out.clone() if out.requires_grad else out
 
 
 def _weights_of_gat(
@@ -234,4 +252,4 @@ def point_transformer_conv(layer: Any, x: Features, pos: Features, edge_index: G
     edge_value = delta.to(v.dtype).expand(-1, v.shape[1]).unflatten(0, edges.shape)
     out = sidelong.edge_softmax_sum(logits.unflatten(0, edges.shape), v[..., None], edges, edge_value[..., None])
     count("edge_softmax_sum")
-    return out.squeeze(-1)
+    return _unsaved(out.squeeze(-1))

@@ -44,10 +44,12 @@ def reason_for_pyg(layer: Any, x: Tensor, edge_index: Any) -> str | None:
     """Why this call must take PyG's path, or None if the kernels can run it."""
     if layer.explain:
         return "explain"
-    if any(getattr(layer, hooks) for hooks in _HOOKS):
-        return "hooks"
-    if not all(_is_pygs(getattr(layer, step)) for step in _STEPS):
-        return "override"
+    for hooks in _HOOKS:  # an eager call is bound by the host, and `any` would take twice as long
+        if getattr(layer, hooks):
+            return "hooks"
+    for step in _STEPS:
+        if not _is_pygs(getattr(layer, step)):
+            return "override"
     if type(layer.aggr_module) is not SumAggregation:
         return "aggr"
     if layer.decomposed_layers != 1:

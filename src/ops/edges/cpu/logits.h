@@ -58,7 +58,8 @@ class Logits<Logit::kDot> {
 template <>
 class Logits<Logit::kGat> {
  public:
-  Logits(Worker& w, const Attend& p) : w_(w), p_(p), sums_(w.new_scalars(kPiece)), bias_(w.new_scalars()) {}
+  Logits(Worker& w, const Attend& p)
+      : w_(w), p_(p), sums_(w.new_scalars(kPiece)), bias_(w.new_scalars()), grad_term_(w.new_scalars()) {}
 
   void find(const Assignment& task, float* logits) const {
     const Field &target = p_.q, &source = p_.key.points;
@@ -79,10 +80,13 @@ class Logits<Logit::kGat> {
 
   void differentiate(const AttendBackward& g, const Assignment& task, float* grads) const {
     multiply_by_slopes(task, grads);
+    Worker::clear(grad_term_, w_.heads);
     for (int i = 0; i < task.count(); ++i) {
+      for (int head = 0; head < w_.heads; ++head) grad_term_[head] += grads[i * w_.heads + head];
       w_.write_scalars(g.grad_bias, task.links[i].edge, grads + i * w_.heads);
       w_.write_scalars(g.key_weights, task.links[i].edge, grads + i * w_.heads);
     }
+    w_.write_scalars(task.field_of(g.grad_q), task.row, grad_term_);
   }
 
  private:
@@ -93,7 +97,7 @@ class Logits<Logit::kGat> {
 
   const Worker& w_;
   const Attend& p_;
-  float *sums_, *bias_;  // the sums are of the last task's terms
+  float *sums_, *bias_, *grad_term_;  // the sums are of the last task's terms
 };
 
 template <>

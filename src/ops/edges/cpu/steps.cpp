@@ -85,6 +85,24 @@ class Runner {
     }
   }
 
+  void operator()(const SumAndTally& p) const {
+    walk(p.walk, [&](Worker& w) {
+      return [&, total = w.new_row(), buffer = w.new_row(), tally = w.new_scalars(),
+              scores = w.new_scalars()](const Assignment& task) {
+        Worker::clear(total, w.width);
+        Worker::clear(tally, w.heads);
+        for (int i = 0; i < task.count(); ++i) w.prefetch_scalars(p.tallied, task.links[i]);
+        add_links(w, task, p.sum.scores, p.sum.other, total, buffer, scores);
+        for (int i = 0; i < task.count(); ++i) {
+          w.read_scalars(p.tallied, task.links[i].edge, scores);
+          for (int head = 0; head < w.heads; ++head) tally[head] += scores[head];
+        }
+        if (p.sum.out) w.write(task.field_of(p.sum.out), task.row, total);
+        w.write_scalars(task.field_of(p.tally), task.row, tally);
+      };
+    });
+  }
+
   void operator()(const Attend& p) const {
     with_logit(p.logit, [&]<Logit L>() { attend<L>(p); });
   }
@@ -147,6 +165,21 @@ class Runner {
         }
       };
     });
+  }
+
+  void operator()(const RowSums& all) const {
+    for (const RowSum& p : std::span(all.sums, all.count)) {
+      in_batches(all.walk, p.totals.shape[0], [&](Worker& w) {
+        return [&, buffer = w.new_row(), total = w.new_row()](std::int64_t part) {
+          Worker::clear(total, w.width);
+          for (std::int64_t row = p.first_of(part), end = p.first_of(part + 1); row < end; ++row) {
+            const float* x = w.read(p.x, row, buffer);
+            for (int i = 0; i < w.width; ++i) total[i] += x[i];
+          }
+          w.write(p.totals, part, total);
+        };
+      });
+    }
   }
 
   void operator()(const Normalize& p) const {

@@ -213,6 +213,12 @@ class Lane {
     if (to && link.edge != kNone && leads()) cuda::store(to, to.offset(link.edge, head), value);
   }
 
+  // Of a result in float32.
+  SIDELONG_DEVICE void store_scalar(const Result& to, float value) const {
+    if (!to || task.point == kNone || !leads()) return;
+    *(task.piece != kNone ? to.pieces.at<float>(task.piece, head) : to.points.at<float>(task.point, head)) = value;
+  }
+
  private:
   // Sets the head and the channels, and returns the task's number.
   SIDELONG_DEVICE std::int64_t find_place(const Spread& spread) {
@@ -270,6 +276,7 @@ void launch_walk(const Step& step, const Walk& walk, Form form, std::int64_t tas
 
 void launch(const Dot& p, Form form, const cuda::Queue& queue);
 void launch(const Sums& all, Form form, const cuda::Queue& queue);
+void launch(const SumAndTally& p, Form form, const cuda::Queue& queue);
 void launch(const SlopeSum& p, Form form, const cuda::Queue& queue);
 void launch(const Terms& p, Form form, const cuda::Queue& queue);
 void launch(const TermsBackward& g, Form form, const cuda::Queue& queue);

@@ -57,7 +57,7 @@ class Logits<Logit::kDot, V> {
   typename Lane<V>::Values q_, grad_q_ = {};
 };
 
-// Every lane of a head has the whole logit. Later steps sum the key weights into the gradients of both ends' terms.
+// Every lane of a head has the whole logit. The gradient of a point's term is the sum of its edges' key weights.
 template <class V>
 class Logits<Logit::kGat, V> {
  public:
@@ -79,7 +79,9 @@ class Logits<Logit::kGat, V> {
 
   SIDELONG_DEVICE float differentiate(const Lane<V>& /*lane*/, const Link& /*link*/, const Key& key, const Scalar& bias,
                                       float grad_logit) {
-    return grad_logit * slope_at(sum_of_terms(key, bias), p_.negative_slope);
+    const float key_weight = grad_logit * slope_at(sum_of_terms(key, bias), p_.negative_slope);
+    grad_term_ += key_weight;
+    return key_weight;
   }
 
   SIDELONG_DEVICE void store_for_edge(const Lane<V>& lane, const AttendBackward& g, const Link& link,
@@ -87,7 +89,9 @@ class Logits<Logit::kGat, V> {
     lane.store_scalar(g.grad_bias, link, key_weight);
   }
 
-  SIDELONG_DEVICE void store_for_target(const Lane<V>& /*lane*/, const AttendBackward& /*g*/) {}
+  SIDELONG_DEVICE void store_for_target(const Lane<V>& lane, const AttendBackward& g) {
+    lane.store_scalar(g.grad_q, grad_term_);
+  }
 
  private:
   SIDELONG_DEVICE float sum_of_terms(const Key& key, const Scalar& bias) const {
@@ -97,6 +101,7 @@ class Logits<Logit::kGat, V> {
   const Attend& p_;
   Floats keys_;
   float term_;
+  float grad_term_ = 0;
 };
 
 template <class V>

@@ -1,4 +1,4 @@
-// The walks with no softmax: Dot, Sums and SlopeSum. lane.cuh says who does what.
+// The walks with no softmax: Dot, Sums, SumAndTally and SlopeSum. lane.cuh says who does what.
 #include "ops/edges/cuda/lane.cuh"
 
 namespace sidelong::edges {
@@ -100,6 +100,33 @@ __global__ void __launch_bounds__(kThreads, V::blocks())
 
 template <class V>
 __global__ void __launch_bounds__(kThreads, V::blocks())
+    sum_and_tally_kernel(const __grid_constant__ SumAndTally p, const Spread spread) {
+  constexpr int kCount = std::min(V::in_flight(1), 4);
+  const Lane<V> lane(p.walk.side, p.walk.dim, spread);
+  Summer<V, true> summer(p.sum, lane);
+  const typename Lane<V>::Floats all_tallied(p.tallied, lane.head);
+  float tally = 0;
+
+  lane.template for_each_batch<kCount>([&](const Link(&links)[kCount]) {
+    typename Summer<V, true>::Term terms[kCount];
+    float tallied[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      terms[i] = summer.load(lane, links[i]);
+      tallied[i] = all_tallied.load(links[i].edge);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      summer.add(terms[i]);
+      tally += tallied[i];
+    }
+  });
+  summer.store(lane);
+  lane.store_scalar(p.tally, tally);
+}
+
+template <class V>
+__global__ void __launch_bounds__(kThreads, V::blocks())
     slope_sum_kernel(const __grid_constant__ SlopeSum p, const Spread spread) {
   constexpr int kCount = std::min(V::in_flight(2), 4);
   const Lane<V> lane(p.walk.side, p.walk.dim, spread);
@@ -137,6 +164,11 @@ __global__ void __launch_bounds__(kThreads, V::blocks())
 }
 
 }  // namespace
+
+void launch(const SumAndTally& p, Form form, const cuda::Queue& queue) {
+  launch_walk(p, p.walk, form, p.walk.side.task_count(), queue,
+              []<class V>(V /*variant*/) { return sum_and_tally_kernel<V>; });
+}
 
 void launch(const SlopeSum& p, Form form, const cuda::Queue& queue) {
   launch_walk(p, p.walk, form, p.walk.side.task_count(), queue,

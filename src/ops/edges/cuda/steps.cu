@@ -6,7 +6,7 @@ namespace {
 
 using cuda::grid_thread, cuda::grid_threads;
 
-// A block of Merge or Weigh: threads along x have columns, and those along y share the terms of each sum.
+// A block of Merge, RowSums or Weigh: threads along x have columns, and those along y share the terms of each sum.
 constexpr int kColumns = 16;
 constexpr int kSharers = 32;
 
@@ -116,6 +116,32 @@ __global__ void spoil_kernel(const SpoilIfBad p) {
     cuda::store(p.out, p.out.offset_of_element(i), NAN);
 }
 
+// A block takes some columns, counted over all heads, of one part of the sum that the grid's y names.
+__global__ void __launch_bounds__(kColumns* kSharers)
+    row_sums_kernel(const __grid_constant__ RowSums all, const Divisor blocks_in_row) {
+  const RowSum& p = all.sums[blockIdx.y];
+  std::int64_t part = blockIdx.x;
+  const auto column = static_cast<int>(blocks_in_row.divide(part) * kColumns + threadIdx.x);
+  if (part >= p.totals.shape[0]) return;
+  const int head = column / all.walk.dim;
+  const int channel = column % all.walk.dim;
+  const bool inside = head < all.walk.heads;
+  const std::int64_t first = p.first_of(part) + threadIdx.y;
+  const std::int64_t end = inside ? p.first_of(part + 1) : 0;
+  float total = 0;
+  const auto add_rows = [&](auto load) {
+#pragma unroll 8
+    for (std::int64_t row = first; row < end; row += kSharers) total += load(p.x.offset(row, head, channel));
+  };
+  if (p.x.type == DataType::kFloat32) {  // with the type known, the loads go out together
+    add_rows([&](std::int64_t at) { return static_cast<const float*>(p.x.data)[at]; });
+  } else {
+    add_rows([&](std::int64_t at) { return cuda::load(p.x, at); });
+  }
+  total = sum_sharers(total);
+  if (inside && threadIdx.y == 0) cuda::store(p.totals, p.totals.offset(part, head, channel), total);
+}
+
 // A block takes some channels of one part.
 __global__ void __launch_bounds__(kColumns* kSharers) weigh_kernel(const Weigh p, const Divisor heads) {
   const std::int64_t part = blockIdx.x;
@@ -152,6 +178,14 @@ static void launch(const Merge& p, const cuda::Queue& queue) {
   const std::int64_t blocks =
       std::min(std::int64_t{p.walk.side.hub_count} * hub_parts, kBlocksPerMultiprocessor * queue.multiprocessors);
   cuda::launch(merge_kernel, {blocks, kColumns, 0, kSharers}, queue, p, hub_parts);
+}
+
+static void launch(const RowSums& all, const cuda::Queue& queue) {
+  const int blocks_in_row = ceil_div(all.walk.heads * all.walk.dim, kColumns);
+  std::int64_t parts = 0;
+  for (const RowSum& p : std::span(all.sums, all.count)) parts = std::max(parts, p.totals.shape[0]);
+  cuda::launch(row_sums_kernel, {parts * blocks_in_row, kColumns, 0, kSharers, all.count}, queue, all,
+               Divisor(blocks_in_row));
 }
 
 static void launch(const Normalize& p, const cuda::Queue& queue) {
