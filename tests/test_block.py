@@ -163,9 +163,14 @@ def use_every_operator(backend):
 
 def test_opcheck_passes_for_every_operator(each_device):
     """An operator that the compiler sees gets every check. The library's own, which it never sees, get the schema's."""
+    from sidelong.compat.pyg import GATConv, _one_node  # here, since it loads PyG
+
     with library_calls() as passes, Recorder() as recorder:
         use_every_operator(each_device)
-    calls = recorder.calls | dict(passes)
+    with library_calls(_one_node) as layer_passes:  # which a layer does not take under a dispatch mode
+        x, index = torch.randn(9, 4, device=each_device.device), torch.arange(9, device=each_device.device)
+        GATConv(4, 4).to(x.device)(x, torch.stack([index, index.flip(0)])).sum().backward()
+    calls = recorder.calls | dict(layer_passes) | dict(passes)
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("sidelong::")}
     registered -= {"sidelong::_open_record", "sidelong::_close_record"}  # no tensors, and a record closes only once
     if each_device.kernel != "sm90":

@@ -162,7 +162,7 @@ class LibraryCalls(list):
 
 
 @contextmanager
-def library_calls():
+def library_calls(*more_modules):
     """Records the passes that really run. A dispatch mode would change the way that a call takes."""
     calls = LibraryCalls()
     packets = [getattr(_library.ops, name) for name in _library.ops if name.endswith("_into")]
@@ -182,6 +182,7 @@ def library_calls():
             _pair_layers_autograd,
             _residual_autograd,
             _softmax_autograd,
+            *more_modules,
         ):
             stack.enter_context(patch.object(module, "call", record))
         yield calls
