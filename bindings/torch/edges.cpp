@@ -163,8 +163,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sidelong, m) {
         ", Tensor out, Tensor? statistics, Tensor grad_out, Tensor(a!)? grad_q, Tensor(b!)? grad_k, "
         "Tensor(c!)? grad_v, Tensor(d!)? grad_edge_key, Tensor(e!)? grad_edge_value, Tensor(f!)? grad_scores, "
         "Tensor(g!)? grad_weight) -> ()");
-  m.def("_gat_layer_into(" SIDELONG_GAT ", Tensor(a!) out, Tensor(b!) statistics, int[] summary, float negative_slope, str kernel) -> ()");
-  m.def("_gat_layer_backward_into(" SIDELONG_GAT ", Tensor out, Tensor statistics, int[] summary, float negative_slope, str kernel, Tensor grad_out, "
+  m.def("_gat_layer_into(" SIDELONG_GAT
+        ", Tensor(a!) out, Tensor(b!) statistics, int[] summary, float negative_slope, str kernel) -> ()");
+  m.def("_gat_layer_backward_into(" SIDELONG_GAT
+        ", Tensor out, Tensor statistics, int[] summary, float negative_slope, str kernel, Tensor grad_out, "
         "Tensor(a!)? grad_q, Tensor(b!)? grad_v, Tensor(c!)? grad_weight, Tensor(d!)? grad_source_weight, "
         "Tensor(e!)? grad_bias) -> ()");
 }
