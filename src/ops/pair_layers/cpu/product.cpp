@@ -117,7 +117,7 @@ void multiply_block(const Product& p, std::int64_t first_term, int depth, std::i
 template <>
 void multiply_on_cpu<Family::SIDELONG_FAMILY>(const Product& product) {
   constexpr int kPanel = kWidest * kLanes;
-  const auto [all_depth, all_columns] = product.b.shape;
+  const std::int64_t all_depth = product.b.shape[0], all_columns = product.b.shape[1];
   const std::int64_t depth = even_part(all_depth, Product::kDepth, kLanes);
   const std::int64_t columns = even_part(all_columns, Product::kBlockOfB / depth / kPanel * kPanel, kPanel);
   for (std::int64_t column = 0; column < all_columns; column += columns) {
