@@ -77,7 +77,7 @@ def test_predictions_of_all_the_models(model_device):
 @some_whole_models(*MODELS)
 def test_predictions_of_one_model(model, model_device, request):
     if (draws := request.config.getoption("--draws")) is None:
-        pytest.skip("it takes minutes: give --draws 48")
+        pytest.skip("it takes minutes: give --draws 192")
     ratios = prediction_ratios(model, model_device, draws)
     pooled = geometric_mean(chain(*ratios.values()))
     print(model, f"{pooled:.3f}", {name: round(geometric_mean(x), 3) for name, x in ratios.items()})
