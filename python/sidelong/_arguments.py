@@ -1,5 +1,6 @@
 """What every operation does to its arguments before the library checks them."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import wraps
 from numbers import Real
@@ -65,6 +66,12 @@ def check_broadcast(operation: str, name: str, own: Sequence[int], shape: Sequen
     if len(own) > len(shape) or any(a != 1 and a != b for a, b in zip(own[::-1], shape[::-1], strict=False)):
         wanted = f"{axes} = {list(shape)}" if axes else list(shape)
         raise ValueError(f"{operation}: {name} must broadcast to {wanted}, got {list(own)}")
+
+
+def has_vector_rows(tensor: Tensor) -> bool:
+    """Whether each row is dense and starts at a multiple of 16 bytes."""
+    *steps, last = tensor.stride()
+    return last == 1 and math.gcd(*steps, tensor.data_ptr() // tensor.itemsize) * tensor.itemsize % 16 == 0
 
 
 def check_number(operation: str, name: str, value: object, expected: str = "a number") -> None:

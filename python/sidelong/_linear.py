@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sidelong import _kernels
+from sidelong._arguments import has_vector_rows
 from sidelong._library import call, ops
 from sidelong._operators import Pass, unwrapped
 
@@ -44,8 +45,7 @@ def _is_hopper(device: torch.device) -> bool:
 
 
 def _with_aligned_rows(x: Tensor) -> Tensor:
-    is_aligned = x.stride(1) == 1 and x.stride(0) > 0 and x.stride(0) % 4 == 0 and x.data_ptr() % 16 == 0
-    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
+    return x if x.stride(0) > 0 and has_vector_rows(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 def _allocate(tensors: Inputs) -> Outputs:

@@ -1,12 +1,11 @@
 """The two passes that serve all four pair layers, on a `z` of four axes."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sidelong._arguments import check_same_device
+from sidelong._arguments import check_same_device, has_vector_rows
 from sidelong._library import call, ops
 from sidelong._operators import Gradients, Pass, unwrapped
 from sidelong._padding import real_pairs, write_padding
@@ -153,10 +152,7 @@ def _saved_bytes(tensors: Inputs, options: Options) -> int:
 
 def _with_vector_rows(tensor: Tensor) -> Tensor:
     """A GPU's fused kernels read channels in 16-byte vectors. A copy that allows it costs less than the other path."""
-    if not tensor.is_cuda or tensor.dim() == 0 or tensor.shape[-1] % 64 != 0:
-        return tensor
-    *steps, last = tensor.stride()
-    if last == 1 and math.gcd(*steps, tensor.data_ptr() // tensor.itemsize) * tensor.itemsize % 16 == 0:
+    if not tensor.is_cuda or tensor.dim() == 0 or tensor.shape[-1] % 64 != 0 or has_vector_rows(tensor):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -2,6 +2,7 @@ import importlib
 import pickle
 import subprocess
 import sys
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -188,7 +189,7 @@ def test_a_layer_built_before_install_keeps_its_window_and_its_mask(
     )
     megatron.install()
     monkeypatch.setattr(fused, "forward_torch_softmax", lambda *_: pytest.fail("it is unfused"))
-    if "window_size" in options:  # the gate of 0.16 admits a window, and that of 0.21 does not
+    if "window_size" in options and not version("megatron-core").startswith("0.16."):  # 0.21's gate refuses a window
         monkeypatch.setattr(fused, "is_kernel_available", lambda *_: True)
     x = each_device.randn(2, 4, 32, 32, dtype=torch.bfloat16)
     mask = None if mask is None else make_mask(mask, 32, 32).to(x.device)

@@ -8,7 +8,7 @@ import torch
 
 import sidelong
 from sidelong import Edges
-from support import assert_same_bits
+from support import assert_same_bits, cpu_threads
 from support.edges import OPERATIONS, PIECE, check, make_inputs, random_edges, run
 
 
@@ -90,12 +90,10 @@ def small_calls():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_small_work_ends_in_a_forked_child():
     """OpenMP's threads do not survive a fork, so a child that waits for them hangs."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    torch.randn(10**6).exp()
-    child = multiprocessing.get_context("fork").Process(target=small_calls)
-    child.start()
-    torch.set_num_threads(before)
+    with cpu_threads(2):
+        torch.randn(10**6).exp()
+        child = multiprocessing.get_context("fork").Process(target=small_calls)
+        child.start()
     child.join(60)
     child.kill()
     assert child.exitcode == 0

@@ -41,7 +41,7 @@ class Planner {
 
   Plan backward() && {
     if (heads() == 0) {
-      fill(g_.weight, 0);
+      zero(g_.weight);
     } else if (p_.operation == EdgeOperation::kDot) {
       dot_backward();
     } else if (p_.operation == EdgeOperation::kSoftmax) {
@@ -66,10 +66,9 @@ class Planner {
 
   void step(const Step& step) { plan_.steps.push_back({step, form_of(step)}); }
 
-  void fill(const Field& x, float value) {
+  void zero(const Field& x) {
     if (!x) return;
-    step(Fill{{x.data, x.type, {x.shape[0], x.shape[1], x.shape[2], 1, 1}, {x.stride[0], x.stride[1], x.stride[2]}},
-              value});
+    step(Fill{{x.data, x.type, {x.shape[0], x.shape[1], x.shape[2], 1, 1}, {x.stride[0], x.stride[1], x.stride[2]}}});
   }
 
   Field new_floats(std::int64_t rows, std::int64_t channels) {
@@ -96,7 +95,7 @@ class Planner {
   Result by_point(const Field& out, const Walk& walk) {
     if (!out) return {};
     const int counted = walk.side.points;
-    if (out.shape[0] > counted) fill(narrow(out, 0, counted, out.shape[0] - counted), 0);
+    if (out.shape[0] > counted) zero(narrow(out, 0, counted, out.shape[0] - counted));
     return {out, new_floats(walk.side.piece_count, out.shape[2])};
   }
 

@@ -214,10 +214,9 @@ struct Weigh {
   Field x{}, weight{}, out{}, factor{}, totals{};
 };
 
-// out = value.
+// out = 0.
 struct Fill {
   Strided<5> out;
-  float value = 0;
 };
 
 using Step = std::variant<Dot, Sums, SumAndTally, Attend, AttendBackward, SlopeSum, Terms, TermsBackward, RowSums,

@@ -250,9 +250,10 @@ WalkPlan plan_walk(const ModulatedBackward& problem, const Hardware& hardware) {
     }
     return whole;
   };
+  if (!is_gpu(plan.family)) return cut(Form::kGeneral);
   // Whether a form suits depends on where the gradients go, and so on how the form cuts the run.
   for (const Form form : {Form::kNarrow, Form::kAligned}) {
-    if (!is_gpu(plan.family) || (form == Form::kNarrow && !is_usual(walk))) continue;
+    if (form == Form::kNarrow && !is_usual(walk)) continue;
     if (WalkPlan whole = cut(form); suits_its_form(whole, hardware)) return whole;
   }
   return cut(Form::kGeneral);

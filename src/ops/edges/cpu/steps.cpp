@@ -251,7 +251,7 @@ class Runner {
     }
   }
 
-  void operator()(const Fill& p) const { cpu::fill(p.out, p.value); }
+  void operator()(const Fill& p) const { cpu::fill(p.out, 0); }
 
   void operator()(const Weigh& p) const {
     in_batches(p.walk, p.parts, [&](Worker& w) {

@@ -208,7 +208,7 @@ static void launch(const Weigh& p, const cuda::Queue& queue) {
                Divisor(p.walk.heads));
 }
 
-static void launch(const Fill& p, const cuda::Queue& queue) { cuda::fill(p.out, p.value, queue); }
+static void launch(const Fill& p, const cuda::Queue& queue) { cuda::fill(p.out, 0, queue); }
 
 void gpu_run(const PlannedStep& planned, const cuda::Queue& queue) {
   std::visit(

@@ -80,9 +80,8 @@ template <class S>
 SIDELONG_DEVICE void copy(const Plan& plan, const Maps& maps, S slots) {
   for_each_tile(plan, [&](int token, int feature) {
     for_each_slot(plan, [&](int channel) {
-      slots.ring.wait_until_empty();
+      slots.ring.claim(S::kWeightBytes + S::kTokenBytes);
       const cuda::Barrier copied = slots.ring.full(S::kCopied);
-      copied.arrive_expecting(S::kWeightBytes + S::kTokenBytes);
       cuda::load_box(slots.x(), maps.x, {0, 0, 0, token, 2 * channel}, copied);
       cuda::load_box(slots.weights(), maps.weight, {0, 0, 0, feature, 2 * channel}, copied);
       slots.ring.advance();

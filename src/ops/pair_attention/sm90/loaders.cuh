@@ -67,8 +67,7 @@ SIDELONG_DEVICE void load_stages(SharedMemory<L>& shared) {
     const SharedAddress stage = shared.base + shared.stage_offset();
     const Barrier full = shared.stages.full();
     const Addends* from = addends.tile(at.batch, at.head, tile, at.row);
-    shared.stages.wait_until_empty();
-    full.arrive_expecting(L::kStageBytes);
+    shared.stages.claim(L::kStageBytes);
     for (int t = 0; t < 2; ++t) {
       load_box(stage + t * L::kStreamedTensorBytes, p.streamed[t], at.batch, at.row, at.head, tile * kTileTokens, full,
                once);
